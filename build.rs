@@ -1,0 +1,3 @@
+//! Compiles the CUDA kernels into a static library.
+
+fn main() {}

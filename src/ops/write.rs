@@ -1,0 +1,220 @@
+//! The arguments of the operators that rewrite rows one by one: append, encode, decode and the rotations.
+
+use super::View;
+use crate::error::{Result, ensure};
+use crate::limits::MAX_ROWS;
+use crate::spec::turbo::BLOCK;
+use crate::{Format, Memory, MemoryMut, Tensor, TensorMut};
+
+/// The cache row of each new token, as a packed `[batch, tokens]` array beside the cache.
+///
+/// A negative index skips the token. One past the cache's end does too, and sets
+/// [`ROW_OUT_OF_RANGE`](crate::status::ROW_OUT_OF_RANGE). A row that is named twice gets unspecified bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum RowIndices<'a> {
+    /// 32-bit signed indices.
+    I32(Memory<'a>),
+    /// 64-bit signed indices.
+    I64(Memory<'a>),
+}
+
+/// Quantises new rows into a cache: K and V in one launch, or one of them alone.
+#[derive(Debug)]
+#[must_use = "nothing happens until `run` is called"]
+pub struct Append<'a> {
+    keys: (Tensor<'a>, TensorMut<'a>),
+    values: Option<(Tensor<'a>, TensorMut<'a>)>,
+    first_row: usize,
+    indices: Option<RowIndices<'a>>,
+    status: Option<MemoryMut<'a>>,
+}
+
+impl<'a> Append<'a> {
+    /// Writes `k`, `[batch, tokens, heads, dim]` in f32, f16 or bf16, into `k_cache`,
+    /// `[batch, capacity, heads, dim]` in any format, from row `first_row` on.
+    pub fn at(first_row: usize, k: Tensor<'a>, k_cache: TensorMut<'a>) -> Self {
+        Self { keys: (k, k_cache), values: None, first_row, indices: None, status: None }
+    }
+
+    /// The same, into rows that are read from memory when the operator runs, as a replayed graph needs.
+    pub fn scatter(rows: RowIndices<'a>, k: Tensor<'a>, k_cache: TensorMut<'a>) -> Self {
+        Self { indices: Some(rows), ..Self::at(0, k, k_cache) }
+    }
+
+    /// Also writes `v` into the same rows of `v_cache`.
+    pub fn values(self, v: Tensor<'a>, v_cache: TensorMut<'a>) -> Self {
+        Self { values: Some((v, v_cache)), ..self }
+    }
+
+    /// A `u32` beside the cache, in which the operator sets [`status`](crate::status) bits.
+    pub fn status(self, status: impl Into<MemoryMut<'a>>) -> Self {
+        Self { status: Some(status.into()), ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<CheckedWrite> {
+        let first = self.check_side(["k", "k_cache"], &self.keys)?;
+        let second = self.values.as_ref().map(|side| self.check_side(["v", "v_cache"], side)).transpose()?;
+        let [batch, tokens, ..] = first.source.layout.shape;
+        if let Some(Transfer { source, .. }) = second {
+            let shape = source.layout.shape;
+            ensure!(
+                shape[..2] == [batch, tokens],
+                Invalid,
+                "v: shape {shape:?} must have k's batch of {batch} and its {tokens} tokens"
+            );
+        }
+        let rows = match self.indices {
+            None => Rows::From(self.first_row),
+            Some(RowIndices::I32(memory)) => Rows::I32(View::words("rows", memory, batch * tokens)?),
+            Some(RowIndices::I64(memory)) => {
+                let view = View::words("rows", memory, 2 * batch * tokens)?;
+                view.require_alignment(8)?;
+                Rows::I64(view)
+            }
+        };
+        Ok(CheckedWrite { first, second, rows, saturate: true, status: check_status(&self.status)? })
+    }
+
+    fn check_side(&self, names: [&'static str; 2], side: &(Tensor<'_>, TensorMut<'_>)) -> Result<Transfer> {
+        let ([name, cache_name], (new, cache)) = (names, side);
+        let transfer = Transfer::new(
+            View::plain(name, *new)?,
+            View::new(cache_name, cache.as_tensor())?,
+            Rotation::None,
+        )?;
+        let (new, cache, first_row) = (new.layout, transfer.destination.layout, self.first_row);
+        ensure!(
+            new.with_tokens(cache.tokens()).shape == cache.shape,
+            Invalid,
+            "{name}: shape {:?} must have the batch, heads and head size of {cache_name}'s shape {:?}",
+            new.shape,
+            cache.shape
+        );
+        ensure!(
+            self.indices.is_some() || first_row.saturating_add(new.tokens()) <= cache.tokens(),
+            Invalid,
+            "{cache_name}: {} tokens from row {first_row} do not fit in its {} rows",
+            new.tokens(),
+            cache.tokens()
+        );
+        Ok(transfer)
+    }
+}
+
+/// An operator that rewrites each row of a tensor into the same place in another.
+pub(crate) enum Transform<'a> {
+    Encode { status: Option<MemoryMut<'a>> },
+    Decode,
+    Rotate,
+    Unrotate,
+}
+
+impl Transform<'_> {
+    pub fn check(&self, source: Tensor<'_>, destination: &TensorMut<'_>) -> Result<CheckedWrite> {
+        let check_source = if matches!(self, Self::Decode) { View::new } else { View::plain };
+        let check_destination = if matches!(self, Self::Encode { .. }) { View::new } else { View::plain };
+        let source = check_source("source", source)?;
+        let destination = check_destination("destination", destination.as_tensor())?;
+
+        let padded = |view: View| Format::Turbo4.stored_dim(view.layout.dim());
+        let (mut from, mut to) = (source.layout.shape, destination.layout.shape);
+        let (rotation, rule) = match self {
+            Self::Rotate => {
+                from[3] = padded(source);
+                (Rotation::Forward, ", with the head padded to a multiple of 128")
+            }
+            Self::Unrotate => {
+                to[3] = padded(destination);
+                (Rotation::Inverse, " once its head is padded to a multiple of 128")
+            }
+            Self::Decode if source.layout.format.is_turbo() => (Rotation::Inverse, ""),
+            _ => (Rotation::None, ""),
+        };
+        ensure!(
+            from == to,
+            Invalid,
+            "destination: shape {:?} must be the source's shape {:?}{rule}",
+            destination.layout.shape,
+            source.layout.shape
+        );
+        let status = if let Self::Encode { status } = self { check_status(status)? } else { None };
+        Ok(CheckedWrite {
+            first: Transfer::new(source, destination, rotation)?,
+            second: None,
+            rows: Rows::From(0),
+            saturate: matches!(self, Self::Encode { .. }),
+            status,
+        })
+    }
+}
+
+fn check_status(status: &Option<MemoryMut<'_>>) -> Result<Option<View>> {
+    status.as_ref().map(|status| View::words("status", status.as_memory(), 1)).transpose()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rotation {
+    None,
+    Forward,
+    Inverse,
+}
+
+/// Takes each run of 128 values of a source row as stored (zeros past its end), applies `rotation`, and
+/// encodes the values that the destination has room for. A turbo encoder does its own rotation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Transfer {
+    pub source: View,
+    pub destination: View,
+    pub rotation: Rotation,
+}
+
+impl Transfer {
+    fn new(source: View, destination: View, rotation: Rotation) -> Result<Self> {
+        let transfer = Self { source, destination, rotation };
+        let (name, shape) = (source.name, source.layout.shape);
+        ensure!(shape[2] > 0 && shape[3] > 0, Invalid, "{name}: shape {shape:?} has no values in a token");
+        ensure!(
+            transfer.runs() <= MAX_ROWS,
+            Unsupported,
+            "{name}: shape {shape:?} passes the limit of {MAX_ROWS} runs of {BLOCK} values"
+        );
+        Ok(transfer)
+    }
+
+    pub fn runs_per_row(&self) -> usize {
+        self.source.layout.dim().div_ceil(BLOCK)
+    }
+
+    pub fn runs(&self) -> usize {
+        self.source.layout.rows().saturating_mul(self.runs_per_row())
+    }
+}
+
+/// Which destination token each source token goes to.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Rows {
+    From(usize),
+    I32(View),
+    I64(View),
+}
+
+/// One or two transfers with the same batch and tokens, whose shapes are consistent.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CheckedWrite {
+    pub first: Transfer,
+    pub second: Option<Transfer>,
+    pub rows: Rows,
+    /// Whether a finite value past f16's range is stored as the largest f16, as a cache needs, and not as
+    /// an infinity.
+    pub saturate: bool,
+    pub status: Option<View>,
+}
+
+impl CheckedWrite {
+    pub fn indices(&self) -> Option<&View> {
+        match &self.rows {
+            Rows::From(_) => None,
+            Rows::I32(view) | Rows::I64(view) => Some(view),
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Chooses the path, the splits and the workspace. It is a pure function of the checked problem, the
+//! device's facts and the settings, so it is tested without a GPU.
+
+mod cpu;
+
+use std::{collections::BTreeSet, fmt, io::Write, sync::Mutex};
+
+use crate::error::{Result, ensure};
+use crate::limits::MAX_SPLITS;
+use crate::ops::CheckedAttention;
+use crate::{Path, Settings};
+
+/// What the planner knows about a GPU.
+#[derive(Clone, Debug)]
+pub(crate) struct Gpu {
+    pub name: String,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Target<'a> {
+    Cpu { threads: usize },
+    Gpu(&'a Gpu),
+}
+
+/// How an attention call will run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    path: Path,
+    splits: usize,
+    workspace_bytes: usize,
+}
+
+impl Plan {
+    pub(crate) fn new(problem: &CheckedAttention, target: Target<'_>, settings: &Settings) -> Result<Self> {
+        let Target::Cpu { threads } = target else { unreachable!() };
+        let path = settings.path.unwrap_or(Path::Cpu);
+        ensure!(
+            path == Path::Cpu,
+            Unsupported,
+            "settings: the {path} path is forced, but cannot run on the CPU"
+        );
+        let room = PartialRoom::new(problem, cpu::allowance(threads), settings);
+        let splits = settings.splits.unwrap_or_else(|| cpu::splits(problem, threads).clamp(1, room.splits));
+        Ok(Self { path, splits, workspace_bytes: room.bytes })
+    }
+
+    /// The code that serves the call.
+    pub fn path(&self) -> Path {
+        self.path
+    }
+
+    /// The parts that the keys are split into.
+    pub fn splits(&self) -> usize {
+        self.splits
+    }
+
+    /// The scratch memory that the call needs. It never shrinks as the batch, the queries or the keys
+    /// grow, so the size for the largest shape serves all smaller ones.
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    pub(crate) fn log_once(&self, problem: &CheckedAttention) {
+        static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        let (q, k, v) = (problem.q.layout, problem.k.layout, problem.v.layout);
+        // The key count is left out, or every step of a generation would print a line.
+        let line = format!(
+            "turbo-fattn: q {} {:?}, k {} x{}, v {} x{}, {} kv heads: {self}",
+            q.format,
+            q.shape,
+            k.format,
+            k.dim(),
+            v.format,
+            v.dim(),
+            k.heads()
+        );
+        if LOGGED.lock().is_ok_and(|mut logged| logged.insert(line.clone())) {
+            // A closed standard error is no reason to fail the call.
+            let _ = writeln!(std::io::stderr(), "{line}");
+        }
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} path, {} splits", self.path, self.splits)
+    }
+}
+
+/// The most that a device's planner may ask for.
+struct Allowance {
+    splits: usize,
+    /// Query rows times splits.
+    partial_rows: usize,
+}
+
+/// The workspace holds one partial result for each query row and split: a row of f32 values and two
+/// words of softmax state. Its size comes from a bound on the splits and not from the plan, which is
+/// what keeps it monotonic in the shape.
+struct PartialRoom {
+    splits: usize,
+    bytes: usize,
+}
+
+impl PartialRoom {
+    /// No split is worth making for fewer keys.
+    const LEAST_KEYS: usize = 16;
+
+    fn new(problem: &CheckedAttention, allowance: Allowance, settings: &Settings) -> Self {
+        let rows = problem.q.layout.rows();
+        let by_keys = problem.k.layout.tokens().div_ceil(Self::LEAST_KEYS);
+        let (splits, most_rows) = match settings.splits {
+            Some(splits) => (splits, usize::MAX),
+            None => (by_keys.min(allowance.splits).min(MAX_SPLITS), allowance.partial_rows),
+        };
+        let partial_rows = if splits > 1 { (rows * splits).min(most_rows) } else { 0 };
+        Self {
+            splits: partial_rows.checked_div(rows).unwrap_or(0).max(1),
+            bytes: partial_rows * (problem.stored_value_dim() + 2) * size_of::<f32>(),
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Devices, streams and buffers, and the calls that hand a checked operator to a back end.
+
+mod buffer;
+mod device;
+mod graph;
+mod operators;
+mod stream;
+
+pub use buffer::Buffer;
+pub use device::Device;
+pub use graph::Graph;
+pub use operators::{decode, encode, rotate, unrotate};
+pub use stream::Stream;

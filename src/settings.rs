@@ -1,0 +1,128 @@
+//! What a user can change about how attention runs, from code or from the environment.
+
+use std::{ffi::OsString, fmt, sync::LazyLock};
+
+use crate::error::{Result, ensure, error};
+use crate::limits::MAX_SPLITS;
+
+/// The code that serves an attention call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Path {
+    /// The CPU back end.
+    Cpu,
+    /// The GPU's CUDA cores.
+    Vec,
+    /// The GPU's tensor cores.
+    Mma,
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Cpu => "cpu",
+            Self::Vec => "vec",
+            Self::Mma => "mma",
+        })
+    }
+}
+
+/// How the MMA path arranges the warps of a thread block. `docs/architecture.md` explains the terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MmaLayout {
+    /// Tiles of 8 query columns that one warp serves.
+    pub column_tiles: usize,
+    /// Warps of a team that share one KV head.
+    pub column_groups: usize,
+    /// KV heads that a block serves.
+    pub heads: usize,
+    /// Teams in a block. Each takes its own key tiles.
+    pub teams: usize,
+    /// Key tiles that a team holds in shared memory.
+    pub slots: usize,
+}
+
+/// Choices that are otherwise the planner's. The default leaves it all of them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    /// Forces a path. A call that it cannot serve is an error.
+    pub path: Option<Path>,
+    /// Keeps the planner off the MMA path, unless `path` forces it.
+    pub avoid_mma: bool,
+    /// Forces the number of parts that the keys are split into.
+    pub splits: Option<usize>,
+    /// Plans as if a thread block had at most this many bytes of shared memory.
+    pub shared_memory_limit: Option<usize>,
+    /// Forces the MMA path's block layout, for tuning and tests.
+    pub mma_layout: Option<MmaLayout>,
+    /// Prints each distinct plan once, to standard error.
+    pub log: bool,
+}
+
+impl Settings {
+    /// The settings in the environment, which is read once. Calls that are given none use these.
+    pub fn from_env() -> Result<&'static Self> {
+        static SETTINGS: LazyLock<Result<Settings>> =
+            LazyLock::new(|| Settings::from_variables(|name| std::env::var_os(name)));
+        SETTINGS.as_ref().map_err(Clone::clone)
+    }
+
+    /// Parses the variables of `docs/settings.md`, as `lookup` gives them.
+    pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let switch = |name| {
+            variable(&lookup, name, "0 or 1", |text| match text {
+                "0" | "false" | "off" | "no" => Some(false),
+                "1" | "true" | "on" | "yes" => Some(true),
+                _ => None,
+            })
+        };
+        let count = |name, most: usize| {
+            variable(&lookup, name, &format!("auto or a number from 1 to {most}"), |text| match text {
+                "auto" => Some(None),
+                _ => text.parse().ok().filter(|number| (1..=most).contains(number)).map(Some),
+            })
+            .map(Option::flatten)
+        };
+        let path = variable(&lookup, "TURBO_FATTN_PATH", "auto, mma or vec", |text| match text {
+            "auto" => Some(None),
+            "mma" => Some(Some(Path::Mma)),
+            "vec" => Some(Some(Path::Vec)),
+            _ => None,
+        })?;
+        Ok(Self {
+            path: path.flatten(),
+            avoid_mma: switch("GGML_TURBO_MMA_FUSED")? == Some(false),
+            splits: count("TURBO_FATTN_SPLITS", MAX_SPLITS)?,
+            shared_memory_limit: count("TURBO_FATTN_SHARED_MEMORY_KB", 1024)?.map(|size| size * 1024),
+            mma_layout: None,
+            log: switch("TURBO_FATTN_LOG")? == Some(true),
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Some(splits) = self.splits {
+            ensure!(
+                (1..=MAX_SPLITS).contains(&splits),
+                Invalid,
+                "settings: splits is {splits}, but must be from 1 to {MAX_SPLITS}"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Case does not matter, nor do the spaces and quotes that `.env` files leave. Empty means unset.
+fn variable<T>(
+    lookup: impl Fn(&str) -> Option<OsString>,
+    name: &str,
+    expected: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Result<Option<T>> {
+    let value = lookup(name).unwrap_or_default();
+    match value.to_string_lossy().trim().trim_matches(['"', '\'']).trim().to_lowercase().as_str() {
+        "" => Ok(None),
+        text => parse(text)
+            .map(Some)
+            .ok_or_else(|| error!(Invalid, "{name} is {value:?}, but must be {expected}")),
+    }
+}

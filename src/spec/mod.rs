@@ -1,0 +1,34 @@
+//! Facts that the Rust and CUDA code share. build.rs includes this module and writes them into a
+//! header, so it uses nothing else from the crate.
+
+mod format;
+pub mod turbo;
+
+pub use format::Format;
+
+/// Size limits. A call past one of them is refused as unsupported.
+pub mod limits {
+    /// Most values in a head of Q or K.
+    pub const MAX_KEY_DIM: usize = 640;
+    /// Most values in a head of V.
+    pub const MAX_VALUE_DIM: usize = 512;
+    /// Attention takes head sizes that are a multiple of this.
+    pub const DIM_STEP: usize = 8;
+    /// Most entries along any one axis of a tensor, keys included.
+    pub const MAX_EXTENT: usize = 1 << 30;
+    /// Most rows (batch x tokens x heads) of Q, and most 128-value runs in a tensor that is appended,
+    /// encoded, decoded or rotated.
+    pub const MAX_ROWS: usize = 1 << 28;
+    /// Most parts that the keys of one call can be split into.
+    pub const MAX_SPLITS: usize = 1024;
+}
+
+/// Bits that an operator sets in the caller's `u32` status word. It never clears any.
+pub mod status {
+    /// A block's scale or an f16 value passed 65504 and was stored as that.
+    pub const SATURATED: u32 = 1;
+    /// A source row held a NaN or an infinity. Queries that see that row give NaN.
+    pub const NON_FINITE: u32 = 2;
+    /// A row index was past the cache's end. That row was not written.
+    pub const ROW_OUT_OF_RANGE: u32 = 4;
+}
