@@ -1,0 +1,63 @@
+//! Times appending K and V rows to a cache of each format, beside a kernel that only reads those rows.
+
+mod support;
+
+use std::env;
+
+use anyhow::{Result, ensure};
+use turbo_fattn::{Append, Device, Format, Layout};
+
+use support::pool::{Noise, Pool};
+use support::timer::{Effort, Rotation, Timer};
+
+const HEADS: usize = 8;
+const DIM: usize = 128;
+
+/// The most that an append may take in microseconds, given the time to read its input.
+type Target = fn(f64) -> f64;
+
+const CASES: [(usize, Option<Target>); 3] =
+    [(1, Some(|_| 3.0)), (512, None), (8192, Some(|read_us| 1.5 * read_us + 3.0))];
+
+fn main() -> Result<()> {
+    ensure!(env::args_os().skip(1).all(|argument| argument == "--bench"), "append takes no arguments");
+    let device = Device::best()?;
+    eprintln!("device: {}", device.name()?);
+    let timer = Timer::new(device)?;
+    let stream = &timer.stream;
+    let (k_noise, v_noise) = (Noise::new(stream, 1)?, Noise::new(stream, 2)?);
+
+    println!("format\ttokens\tus\tread_us");
+    let (mut targets, mut misses) = (0, Vec::new());
+    for (tokens, target) in CASES {
+        let input = Layout::packed(Format::F32, [1, tokens, HEADS, DIM]);
+        let rotation = Rotation::new(2 * input.bytes(), 2 * input.bytes());
+        let k = Pool::random(stream, input, rotation.copies, &k_noise)?;
+        let v = Pool::random(stream, input, rotation.copies, &v_noise)?;
+        let read = |copy| stream.read_through(k.tail(copy, tokens), v.tail(copy, tokens));
+        // SAFETY: `read` runs one operator, over buffers that outlive the timing.
+        let read_us = unsafe { timer.microseconds(rotation, Effort::FULL, read)? };
+
+        for format in Format::ALL {
+            let cache = || Pool::zeroed(stream, Layout::packed(format, input.shape), rotation.copies);
+            let (mut k_cache, mut v_cache) = (cache()?, cache()?);
+            let append = |copy| {
+                Append::at(0, k.tensor(copy), k_cache.tensor_mut(copy))
+                    .values(v.tensor(copy), v_cache.tensor_mut(copy))
+                    .run(stream)
+            };
+            // SAFETY: `append` runs one operator, over buffers that outlive the timing.
+            let us = unsafe { timer.microseconds(rotation, Effort::FULL, append)? };
+            println!("{format}\t{tokens}\t{us:.2}\t{read_us:.2}");
+            if let Some(limit) = target.map(|target| target(read_us)) {
+                targets += 1;
+                misses
+                    .extend((us > limit).then(|| format!("{format} {tokens}: {us:.2} us misses {limit:.2}")));
+            }
+        }
+    }
+    misses.iter().for_each(|miss| eprintln!("slow: {miss}"));
+    let met = targets - misses.len();
+    eprintln!("{met} of {targets} rows meet 3 us for one token, or 1.5 x read + 3 us for 8192");
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! Tables of cases, as tab-separated text.
+
+use anyhow::{Context, Result, bail, ensure};
+use turbo_fattn::{Format, Layout};
+
+const REQUIRED_COLUMNS: [&str; 10] = ["name", "k", "v", "dk", "dv", "hq", "hkv", "nq", "batch", "kv"];
+
+/// One attention call, and the peers' times for it.
+pub struct Case {
+    pub q: Layout,
+    pub k: Layout,
+    pub v: Layout,
+    pub out: Layout,
+    pub fork_us: Option<f64>,
+    pub sdpa_us: Option<f64>,
+}
+
+pub struct Row {
+    /// One for each column of the table.
+    pub cells: Vec<String>,
+    pub label: String,
+    pub case: Result<Case>,
+}
+
+pub struct Table {
+    pub columns: Vec<String>,
+    pub rows: Vec<Row>,
+}
+
+impl Table {
+    /// Leaves out the columns in `replaced`, so that the sweep's own output can be swept again.
+    pub fn parse(bytes: &[u8], replaced: &[&str]) -> Result<Self> {
+        let mut lines = read_lines(bytes)?.into_iter();
+        let is_required = |cell: &&String| REQUIRED_COLUMNS.contains(&cell.to_lowercase().as_str());
+        // A title may come before the header.
+        let Some((_, header)) = lines.find(|(_, cells)| cells.iter().filter(is_required).count() > 1) else {
+            bail!("no line has the columns {}, separated by tabs", REQUIRED_COLUMNS.join(" "));
+        };
+        let columns: Vec<String> = header.iter().map(|name| name.to_lowercase()).collect();
+        for name in REQUIRED_COLUMNS {
+            let count = columns.iter().filter(|column| *column == name).count();
+            ensure!(count == 1, "the header must have one column named {name}, but has {count}");
+        }
+        let is_kept = |&index: &usize| !replaced.contains(&columns[index].as_str());
+        let kept = |cells: &[String]| -> Vec<String> {
+            let cell = |index| cells.get(index).cloned().unwrap_or_default();
+            (0..columns.len()).filter(is_kept).map(cell).collect()
+        };
+        let rows = lines.filter(|(_, cells)| *cells != header).map(|(line, cells)| {
+            let fields = Fields { columns: &columns, cells: &cells };
+            Row {
+                label: REQUIRED_COLUMNS.map(|name| fields.text(name)).join(" "),
+                case: fields.case().with_context(|| format!("line {line}")),
+                cells: kept(&cells),
+            }
+        });
+        let rows: Vec<Row> = rows.collect();
+        ensure!(!rows.is_empty(), "there are no cases below the header");
+        Ok(Self { columns: kept(&columns), rows })
+    }
+}
+
+/// The number and cells of each line that is neither blank nor a comment.
+fn read_lines(bytes: &[u8]) -> Result<Vec<(u64, Vec<String>)>> {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let mut reader = csv::ReaderBuilder::new()
+        .delimiter(b'\t')
+        .has_headers(false)
+        .flexible(true)
+        .trim(csv::Trim::All)
+        .from_reader(text.as_bytes());
+    let mut lines = Vec::new();
+    for record in reader.records() {
+        let record = record?;
+        let mut cells: Vec<String> = record.iter().map(String::from).collect();
+        while cells.pop_if(|cell| cell.is_empty()).is_some() {}
+        if cells.first().is_some_and(|cell| !cell.starts_with('#')) {
+            // A record's position lies before the blank lines that precede it.
+            let start = record.position().map_or(0, |position| position.byte() as usize);
+            let before = text.len() - text[start..].trim_start_matches(['\r', '\n']).len();
+            lines.push((text[..before].lines().count() as u64 + 1, cells));
+        }
+    }
+    Ok(lines)
+}
+
+struct Fields<'a> {
+    columns: &'a [String],
+    cells: &'a [String],
+}
+
+impl Fields<'_> {
+    fn case(&self) -> Result<Case> {
+        let (cells, columns) = (self.cells.len(), self.columns.len());
+        ensure!(cells <= columns, "it has {cells} cells, but the header has {columns}");
+        ensure!(self.number("page")?.unwrap_or(0.0) == 0.0, "page: paged caches are not supported");
+        let (batch, dk, dv) = (self.count("batch")?, self.count("dk")?, self.count("dv")?);
+        let (nq, hq, kv, hkv) = (self.count("nq")?, self.count("hq")?, self.count("kv")?, self.count("hkv")?);
+        Ok(Case {
+            q: Layout::packed(Format::F32, [batch, nq, hq, dk]),
+            k: Layout::packed(self.format("k")?, [batch, kv, hkv, dk]),
+            v: Layout::packed(self.format("v")?, [batch, kv, hkv, dv]),
+            out: Layout::packed(Format::F32, [batch, nq, hq, dv]),
+            fork_us: self.number("fork_us")?,
+            sdpa_us: self.number("sdpa_us")?,
+        })
+    }
+
+    fn text(&self, name: &str) -> &str {
+        self.columns.iter().zip(self.cells).find(|(column, _)| *column == name).map_or("", |(_, cell)| cell)
+    }
+
+    fn format(&self, name: &str) -> Result<Format> {
+        self.text(name).parse().or_else(|reason| bail!("{name}: {reason}"))
+    }
+
+    fn number(&self, name: &str) -> Result<Option<f64>> {
+        let text = self.text(name);
+        let number = text.parse().ok().filter(|number: &f64| number.is_finite());
+        ensure!(text.is_empty() || number.is_some(), "{name}: {text:?} must be a number such as 1234.5");
+        Ok(number)
+    }
+
+    fn count(&self, name: &str) -> Result<usize> {
+        let text = self.text(name);
+        // Data frames write whole numbers so.
+        let count = text.strip_suffix(".0").unwrap_or(text).parse().ok().filter(|&count| count > 0);
+        count.with_context(|| format!("{name}: {text:?} must be a positive whole number, in digits only"))
+    }
+}

@@ -1,0 +1,79 @@
+//! Holds each measurement against the targets.
+
+use std::fmt;
+
+use crate::cases::Case;
+use crate::workload::Masking;
+
+/// The rate at which the arithmetic of further query tokens is allowed for: 400 TFLOP/s.
+const OPERATIONS_PER_US: f64 = 400e6;
+
+pub struct Measurement {
+    pub us: f64,
+    pub read_us: f64,
+    pub error: f64,
+    pub error_limit: f64,
+}
+
+#[derive(Default)]
+pub struct Summary {
+    measured: usize,
+    on_target: usize,
+    near_read: usize,
+    slow: Vec<String>,
+    wrong: Vec<String>,
+    refused: Vec<String>,
+}
+
+impl Summary {
+    pub fn add(&mut self, label: &str, case: &Case, masking: Masking, measurement: &Measurement) {
+        let &Measurement { us, read_us, error, error_limit } = measurement;
+        let further_rows = case.q.batch() * (case.q.tokens() - 1) * case.q.heads();
+        let operations_per_row = 2 * (case.k.dim() + case.v.dim()) * masking.keys_read(case);
+        let extra = further_rows as f64 * operations_per_row as f64 / OPERATIONS_PER_US;
+        let target = 1.5 * read_us + 6.0 + extra;
+        // The peers were timed over the whole cache.
+        let peer = |time: Option<f64>| time.filter(|_| masking.visible_fraction.is_none());
+        let limits = [
+            ("1.5 x read + 6 us + extra", Some(target)),
+            ("fork_us", peer(case.fork_us)),
+            ("1.1 x sdpa_us", peer(case.sdpa_us).map(|time| 1.1 * time)),
+        ];
+        let missed: Vec<String> = limits
+            .into_iter()
+            .filter_map(|(name, limit)| Some(format!("{name} = {:.2}", limit.filter(|&limit| us > limit)?)))
+            .collect();
+
+        self.measured += 1;
+        self.on_target += usize::from(us <= target);
+        self.near_read += usize::from(us <= 1.1 * read_us + 4.0 + extra);
+        if !missed.is_empty() {
+            self.slow.push(format!("{label}: {us:.2} us misses {}", missed.join(" and ")));
+        }
+        if error.is_nan() || error > error_limit {
+            self.wrong.push(format!("{label}: rel_err {error:.1e} passes the limit of {error_limit:.0e}"));
+        }
+    }
+
+    pub fn refuse(&mut self, label: &str, reason: &str) {
+        self.refused.push(format!("{label}: {reason}"));
+    }
+
+    pub fn is_accurate(&self) -> bool {
+        self.wrong.is_empty()
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (verdict, lines) in [("refused", &self.refused), ("slow", &self.slow), ("WRONG", &self.wrong)] {
+            lines.iter().try_for_each(|line| writeln!(formatter, "{verdict}: {line}"))?;
+        }
+        let Self { measured, on_target, near_read, .. } = self;
+        if *measured > 0 {
+            writeln!(formatter, "{on_target} of {measured} rows meet 1.5 x read + 6 us + extra")?;
+            writeln!(formatter, "{near_read} of {measured} rows meet 1.1 x read + 4 us + extra")?;
+        }
+        Ok(())
+    }
+}
