@@ -1,6 +1,7 @@
 //! Attention read directly from TurboQuant-compressed KV caches.
 
 mod backend;
+mod capi;
 mod cpu;
 #[cfg_attr(not(feature = "cuda"), path = "cuda/absent.rs")]
 mod cuda;

@@ -1,0 +1,316 @@
+// turbo-fattn: attention read directly from TurboQuant-compressed KV caches.
+//
+// Start each parameter struct from zeros and set its `struct_size`: zero is the default of every field.
+// A call that does not return TFA_OK leaves its reason in tfa_last_error(). Structs may be reused as soon as
+// a call returns, but the memory that they name must last until the stream has passed the call. Every
+// function may be called from any thread.
+//
+// Generated from src/capi by `UPDATE_GENERATED=1 cargo test --test drift`. Do not edit.
+// clang-format off
+
+#ifndef TURBO_FATTN_H
+#define TURBO_FATTN_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define TFA_VERSION "0.1.0"
+
+// Flag: hides the keys after each query's position.
+#define TFA_CAUSAL 1
+
+// Flag: the host has already rotated Q, which then has the padded head size. It matters only when K is
+// turbo.
+#define TFA_QUERY_ROTATED 2
+
+// Flag: leaves the output, at the padded head size, for the host to un-rotate. It matters only when V is
+// turbo.
+#define TFA_OUTPUT_ROTATED 4
+
+// Flag: `first_position` is given. Without it the queries are the last tokens.
+#define TFA_HAS_FIRST_POSITION 8
+
+// Flag: a `scale` of zero means zero, and not the default.
+#define TFA_HAS_SCALE 16
+
+// Path: the planner's choice.
+#define TFA_PATH_AUTO 0
+
+// Path: the CPU back end.
+#define TFA_PATH_CPU 1
+
+// Path: the GPU's CUDA cores.
+#define TFA_PATH_VEC 2
+
+// Path: the GPU's tensor cores.
+#define TFA_PATH_MMA 3
+
+// Device: the GPU that owns the tensors. A query without pointers is for the thread's current GPU.
+#define TFA_DEVICE_AUTO 0
+
+// Device: the host's cores. The stream must be null, and the call returns once it is done.
+#define TFA_DEVICE_CPU -1
+
+// Device: `TFA_DEVICE_GPU + ordinal` is the GPU with that CUDA ordinal.
+#define TFA_DEVICE_GPU 256
+
+// Status: the call is done or, on a GPU, queued.
+#define TFA_OK 0
+
+// Status: an argument or setting breaks a rule. Nothing was written.
+#define TFA_INVALID 1
+
+// Status: the call is well formed, but this build or device cannot serve it. Nothing was written, so a
+// host can fall back to its own code.
+#define TFA_UNSUPPORTED 2
+
+// Status: there is no such GPU, no driver, or no CUDA support in this build.
+#define TFA_NO_DEVICE 3
+
+// Status: an allocation failed.
+#define TFA_OUT_OF_MEMORY 4
+
+// Status: the CUDA runtime reported a failure.
+#define TFA_CUDA_ERROR 5
+
+// Status: a bug in the library.
+#define TFA_INTERNAL_ERROR 6
+
+// Format: marks an optional tensor as absent.
+#define TFA_FORMAT_NONE 0
+
+// Format: IEEE single precision.
+#define TFA_FORMAT_F32 1
+
+// Format: IEEE half precision.
+#define TFA_FORMAT_F16 2
+
+// Format: bfloat16.
+#define TFA_FORMAT_BF16 3
+
+// Format: ggml's 8-bit blocks, 32 values in 34 bytes.
+#define TFA_FORMAT_Q8_0 4
+
+// Format: ggml's 4-bit blocks, 32 values in 18 bytes.
+#define TFA_FORMAT_Q4_0 5
+
+// Format: TurboQuant with 2-bit codes, 128 rotated values in 34 bytes.
+#define TFA_FORMAT_TURBO2 6
+
+// Format: TurboQuant with 3-bit codes, 128 rotated values in 50 bytes.
+#define TFA_FORMAT_TURBO3 7
+
+// Format: TurboQuant with 4-bit codes, 128 rotated values in 66 bytes.
+#define TFA_FORMAT_TURBO4 8
+
+// Status word bit: a block's scale or an f16 value passed 65504 and was stored as that.
+#define TFA_SATURATED 1
+
+// Status word bit: a source row held a NaN or an infinity. Queries that see that row give NaN.
+#define TFA_NON_FINITE 2
+
+// Status word bit: a row index was past the cache's end. That row was not written.
+#define TFA_ROW_OUT_OF_RANGE 4
+
+// Index type: no indices; the tokens go to consecutive rows from `first_row` on.
+#define TFA_INDEX_NONE 0
+
+// Index type: int32_t.
+#define TFA_INDEX_I32 1
+
+// Index type: int64_t.
+#define TFA_INDEX_I64 2
+
+// Rows of values, indexed by [batch, token, head]. The values of a row are adjacent.
+typedef struct tfa_tensor {
+  // The first row. Only outputs are written.
+  void *data;
+  // Bytes that are allocated from `data` on. A shape that reaches past them is refused.
+  size_t bytes;
+  // A TFA_FORMAT_ value.
+  int64_t format;
+  // [batch, tokens, heads, dim]. `dim` is the true head size, without turbo's padding.
+  int64_t shape[4];
+  // Bytes from one batch entry, token and head to the next. All zero means packed in that order.
+  int64_t strides[3];
+} tfa_tensor;
+
+// Bytes without a shape. All zero means absent.
+typedef struct tfa_memory {
+  // The first byte.
+  void *data;
+  // Bytes that are allocated from `data` on.
+  size_t bytes;
+} tfa_memory;
+
+// Choices that are otherwise the planner's. Zero leaves a choice to it.
+typedef struct tfa_settings {
+  // sizeof(tfa_settings).
+  size_t struct_size;
+  // Forces a TFA_PATH_ value. A call that the path cannot serve is TFA_UNSUPPORTED.
+  int32_t path;
+  // Forces the number of parts that the keys are split into.
+  int32_t splits;
+  // Non-zero keeps the planner off the MMA path, unless `path` forces it.
+  int32_t avoid_mma;
+  // Non-zero prints each distinct plan once, to standard error.
+  int32_t log;
+  // Plans as if a thread block had at most this many bytes of shared memory.
+  int64_t shared_memory_limit;
+} tfa_settings;
+
+// One attention call: softmax(scale * q . k + mask) . v, read straight from the cache.
+//
+// Query head h reads KV head h / (q heads / kv heads). A query that sees no key gives zeros.
+typedef struct tfa_attention_params {
+  // sizeof(tfa_attention_params).
+  size_t struct_size;
+  // A cudaStream_t of the device. Null is the legacy default stream.
+  void *stream;
+  // A TFA_DEVICE_ value.
+  int32_t device;
+  // TFA_CAUSAL and the other flags, or-ed together.
+  uint32_t flags;
+  // [batch, queries, q heads, dk] in f32, f16 or bf16.
+  struct tfa_tensor q;
+  // [batch or 1, keys, kv heads, dk] in any format.
+  struct tfa_tensor k;
+  // [batch or 1, keys, kv heads, dv] in any format.
+  struct tfa_tensor v;
+  // [batch, queries, q heads, dv] in f32, f16 or bf16.
+  struct tfa_tensor out;
+  // Scratch memory of the plan's `workspace_bytes` or more, aligned to 16 bytes. It may hold anything.
+  struct tfa_memory workspace;
+  // Optional: f16 [batch or 1, queries or more, q heads or 1, keys or more], added to the scores. Minus
+  // infinity hides a key.
+  struct tfa_tensor mask;
+  // Optional: one f32 logit for each query head, which takes a share of the softmax and adds no value.
+  struct tfa_memory sinks;
+  // Multiplies q . k. Zero means 1 / sqrt(dk).
+  float scale;
+  // Replaces each score x by softcap * tanh(x / softcap) before the mask is added. Zero means no cap.
+  float softcap;
+  // ALiBi: multiplies the mask, or else minus the distance to the key, by a slope for each head. Zero
+  // turns it off.
+  float max_bias;
+  // Hides the keys that are this many places or more before each query's position. Zero hides none.
+  int32_t window;
+  // The first query's position among the keys. It needs TFA_HAS_FIRST_POSITION.
+  int64_t first_position;
+  // Null means the settings in the environment, which is read once.
+  const struct tfa_settings *settings;
+} tfa_attention_params;
+
+// How an attention call will run.
+typedef struct tfa_plan {
+  // sizeof(tfa_plan), set by the caller.
+  size_t struct_size;
+  // The scratch memory that the call needs. It never shrinks as the batch, the queries or the keys grow,
+  // so the size for the largest shape serves all smaller ones.
+  size_t workspace_bytes;
+  // The TFA_PATH_ value of the code that serves the call.
+  int32_t path;
+  // TFA_DEVICE_CPU, or TFA_DEVICE_GPU plus an ordinal.
+  int32_t device;
+  // The parts that the keys are split into.
+  int64_t splits;
+} tfa_plan;
+
+// Quantises new rows into a cache: K and V in one launch, or one of them alone, given as `k`.
+typedef struct tfa_append_params {
+  // sizeof(tfa_append_params).
+  size_t struct_size;
+  // A cudaStream_t of the device. Null is the legacy default stream.
+  void *stream;
+  // A TFA_DEVICE_ value.
+  int32_t device;
+  // The TFA_INDEX_ value that describes `rows`.
+  int32_t index_type;
+  // [batch, tokens, heads, dk] in f32, f16 or bf16.
+  struct tfa_tensor k;
+  // [batch, capacity, heads, dk] in any format.
+  struct tfa_tensor k_cache;
+  // Optional: [batch, tokens, heads, dv] in f32, f16 or bf16.
+  struct tfa_tensor v;
+  // Given with `v`: [batch, capacity, heads, dv] in any format.
+  struct tfa_tensor v_cache;
+  // Without indices: the cache row of the first token.
+  int64_t first_row;
+  // With indices: the cache row of each token, packed [batch, tokens] on the device and read when the
+  // operator runs. A negative index skips the token. One past the cache's end does too, and sets
+  // TFA_ROW_OUT_OF_RANGE. A row that is named twice gets unspecified bytes.
+  struct tfa_memory rows;
+  // Optional: a word on the device in which the operator sets status word bits. It never clears any.
+  uint32_t *status_word;
+} tfa_append_params;
+
+// Rewrites each row of a tensor into the same place in another.
+typedef struct tfa_convert_params {
+  // sizeof(tfa_convert_params).
+  size_t struct_size;
+  // A cudaStream_t of the device. Null is the legacy default stream.
+  void *stream;
+  // A TFA_DEVICE_ value.
+  int32_t device;
+  // Must be zero.
+  uint32_t reserved;
+  // The rows that are read.
+  struct tfa_tensor source;
+  // The rows that are written. They must not overlap the source.
+  struct tfa_tensor destination;
+  // Optional, for tfa_encode only: a word on the device in which it sets status word bits.
+  uint32_t *status_word;
+} tfa_convert_params;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The library's version, such as "0.1.0". TFA_VERSION is the header's.
+const char *tfa_version(void);
+
+// Says whether the device can serve the call, and how. The tensors' `data` may be null, and their `bytes`,
+// the stream and the workspace are not looked at.
+int32_t tfa_attention_plan(const struct tfa_attention_params *params, struct tfa_plan *plan);
+
+// Queues attention on the stream. It neither allocates device memory nor waits, and can be captured in a
+// graph.
+int32_t tfa_attention(const struct tfa_attention_params *params);
+
+// Why this thread's last failed call failed, or "". It names the argument and the rule. The text is valid
+// until another call fails on this thread.
+const char *tfa_last_error(void);
+
+// Bytes that a head of `dim` values occupies, turbo's padding included. It is 0, with a message, for an
+// unknown format or a `dim` that the format cannot hold.
+size_t tfa_row_bytes(int32_t format, int64_t dim);
+
+// Values that share one scale: 1 for f32, f16 and bf16. It is 0, with a message, for an unknown format.
+int64_t tfa_block_values(int32_t format);
+
+// The format with the name that llama.cpp and its forks use, such as "turbo4" or "q8_0". It is
+// TFA_FORMAT_NONE, with a message, for any other name.
+int32_t tfa_format_from_name(const char *name);
+
+// Queues an append on the stream. Like the four conversions, it neither allocates device memory nor waits,
+// and can be captured in a graph.
+int32_t tfa_append(const struct tfa_append_params *params);
+
+// Stores f32, f16 or bf16 rows in the format of the destination, which has the same shape.
+int32_t tfa_encode(const struct tfa_convert_params *params);
+
+// Expands rows of any format to f32, f16 or bf16 rows of the same shape. Turbo's rotation is undone.
+int32_t tfa_decode(const struct tfa_convert_params *params);
+
+// Applies turbo's rotation to f32, f16 or bf16 rows. The destination's head size is the source's, padded to
+// a multiple of 128.
+int32_t tfa_rotate(const struct tfa_convert_params *params);
+
+// Undoes tfa_rotate. The destination may have the head size from before the padding.
+int32_t tfa_unrotate(const struct tfa_convert_params *params);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* TURBO_FATTN_H */

@@ -1,0 +1,244 @@
+//! Attention, its settings and its plan.
+
+use std::ffi::c_void;
+
+use super::device;
+use super::failure::{Outcome, invalid, status_of};
+use super::sized::{self, SizedStruct};
+use super::tensor::{size, tfa_memory, tfa_tensor};
+use crate::{Attention, Path, Settings};
+
+/// Flag: hides the keys after each query's position.
+pub const TFA_CAUSAL: u32 = 1;
+/// Flag: the host has already rotated Q, which then has the padded head size. It matters only when K is
+/// turbo.
+pub const TFA_QUERY_ROTATED: u32 = 2;
+/// Flag: leaves the output, at the padded head size, for the host to un-rotate. It matters only when V is
+/// turbo.
+pub const TFA_OUTPUT_ROTATED: u32 = 4;
+/// Flag: `first_position` is given. Without it the queries are the last tokens.
+pub const TFA_HAS_FIRST_POSITION: u32 = 8;
+/// Flag: a `scale` of zero means zero, and not the default.
+pub const TFA_HAS_SCALE: u32 = 16;
+
+const FLAGS: u32 =
+    TFA_CAUSAL | TFA_QUERY_ROTATED | TFA_OUTPUT_ROTATED | TFA_HAS_FIRST_POSITION | TFA_HAS_SCALE;
+
+/// Path: the planner's choice.
+pub const TFA_PATH_AUTO: i32 = 0;
+/// Path: the CPU back end.
+pub const TFA_PATH_CPU: i32 = 1;
+/// Path: the GPU's CUDA cores.
+pub const TFA_PATH_VEC: i32 = 2;
+/// Path: the GPU's tensor cores.
+pub const TFA_PATH_MMA: i32 = 3;
+
+/// Choices that are otherwise the planner's. Zero leaves a choice to it.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tfa_settings {
+    /// sizeof(tfa_settings).
+    pub struct_size: usize,
+    /// Forces a TFA_PATH_ value. A call that the path cannot serve is TFA_UNSUPPORTED.
+    pub path: i32,
+    /// Forces the number of parts that the keys are split into.
+    pub splits: i32,
+    /// Non-zero keeps the planner off the MMA path, unless `path` forces it.
+    pub avoid_mma: i32,
+    /// Non-zero prints each distinct plan once, to standard error.
+    pub log: i32,
+    /// Plans as if a thread block had at most this many bytes of shared memory.
+    pub shared_memory_limit: i64,
+}
+
+/// One attention call: softmax(scale * q . k + mask) . v, read straight from the cache.
+///
+/// Query head h reads KV head h / (q heads / kv heads). A query that sees no key gives zeros.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tfa_attention_params {
+    /// sizeof(tfa_attention_params).
+    pub struct_size: usize,
+    /// A cudaStream_t of the device. Null is the legacy default stream.
+    pub stream: *mut c_void,
+    /// A TFA_DEVICE_ value.
+    pub device: i32,
+    /// TFA_CAUSAL and the other flags, or-ed together.
+    pub flags: u32,
+    /// [batch, queries, q heads, dk] in f32, f16 or bf16.
+    pub q: tfa_tensor,
+    /// [batch or 1, keys, kv heads, dk] in any format.
+    pub k: tfa_tensor,
+    /// [batch or 1, keys, kv heads, dv] in any format.
+    pub v: tfa_tensor,
+    /// [batch, queries, q heads, dv] in f32, f16 or bf16.
+    pub out: tfa_tensor,
+    /// Scratch memory of the plan's `workspace_bytes` or more, aligned to 16 bytes. It may hold anything.
+    pub workspace: tfa_memory,
+    /// Optional: f16 [batch or 1, queries or more, q heads or 1, keys or more], added to the scores. Minus
+    /// infinity hides a key.
+    pub mask: tfa_tensor,
+    /// Optional: one f32 logit for each query head, which takes a share of the softmax and adds no value.
+    pub sinks: tfa_memory,
+    /// Multiplies q . k. Zero means 1 / sqrt(dk).
+    pub scale: f32,
+    /// Replaces each score x by softcap * tanh(x / softcap) before the mask is added. Zero means no cap.
+    pub softcap: f32,
+    /// ALiBi: multiplies the mask, or else minus the distance to the key, by a slope for each head. Zero
+    /// turns it off.
+    pub max_bias: f32,
+    /// Hides the keys that are this many places or more before each query's position. Zero hides none.
+    pub window: i32,
+    /// The first query's position among the keys. It needs TFA_HAS_FIRST_POSITION.
+    pub first_position: i64,
+    /// Null means the settings in the environment, which is read once.
+    pub settings: *const tfa_settings,
+}
+
+/// How an attention call will run.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tfa_plan {
+    /// sizeof(tfa_plan), set by the caller.
+    pub struct_size: usize,
+    /// The scratch memory that the call needs. It never shrinks as the batch, the queries or the keys grow,
+    /// so the size for the largest shape serves all smaller ones.
+    pub workspace_bytes: usize,
+    /// The TFA_PATH_ value of the code that serves the call.
+    pub path: i32,
+    /// TFA_DEVICE_CPU, or TFA_DEVICE_GPU plus an ordinal.
+    pub device: i32,
+    /// The parts that the keys are split into.
+    pub splits: i64,
+}
+
+// SAFETY: it holds only numbers, and its 32-bit fields come in pairs.
+unsafe impl SizedStruct for tfa_settings {}
+// SAFETY: it holds only numbers and raw pointers, and its 32-bit fields come in pairs.
+unsafe impl SizedStruct for tfa_attention_params {}
+// SAFETY: it holds only numbers, and its 32-bit fields come in pairs.
+unsafe impl SizedStruct for tfa_plan {}
+
+const fn path_code(path: Path) -> i32 {
+    match path {
+        Path::Cpu => TFA_PATH_CPU,
+        Path::Vec => TFA_PATH_VEC,
+        Path::Mma => TFA_PATH_MMA,
+    }
+}
+
+/// A count in which zero means that none was given.
+fn optional_size(name: &str, value: i64) -> Outcome<Option<usize>> {
+    Ok(Some(size(name, value)?).filter(|&size| size != 0))
+}
+
+impl tfa_settings {
+    fn parse(&self) -> Outcome<Settings> {
+        let path = [Path::Cpu, Path::Vec, Path::Mma].into_iter().find(|&path| path_code(path) == self.path);
+        if path.is_none() && self.path != TFA_PATH_AUTO {
+            return Err(invalid!("settings.path: it must be a TFA_PATH_ value, not {}", self.path));
+        }
+        Ok(Settings {
+            path,
+            avoid_mma: self.avoid_mma != 0,
+            splits: optional_size("settings.splits", self.splits.into())?,
+            shared_memory_limit: optional_size("settings.shared_memory_limit", self.shared_memory_limit)?,
+            log: self.log != 0,
+            ..Settings::default()
+        })
+    }
+}
+
+impl tfa_attention_params {
+    fn tensors(&self) -> [(&'static str, &tfa_tensor); 4] {
+        [("q", &self.q), ("k", &self.k), ("v", &self.v), ("out", &self.out)]
+    }
+
+    /// # Safety
+    /// `settings` is null or points at its struct.
+    unsafe fn own_settings(&self) -> Outcome<Option<Settings>> {
+        // SAFETY: the caller's promise.
+        (!self.settings.is_null())
+            .then(|| unsafe { sized::read("settings", self.settings) }?.parse())
+            .transpose()
+    }
+
+    /// # Safety
+    /// If the result is run, the inputs are valid until the stream has passed it.
+    unsafe fn operator<'a>(&'a self, settings: Option<&'a Settings>) -> Outcome<Attention<'a>> {
+        let has = |flag: u32| self.flags & flag != 0;
+        if has(!FLAGS) {
+            return Err(invalid!("flags: the bits {:#x} are unknown", self.flags & !FLAGS));
+        }
+        // SAFETY: the caller's promise.
+        let (q, k, v, mask, sinks) = unsafe {
+            let (q, k, v) = (self.q.input("q")?, self.k.input("k")?, self.v.input("v")?);
+            let mask = self.mask.is_given().then(|| self.mask.input("mask")).transpose()?;
+            (q, k, v, mask, self.sinks.is_given().then(|| self.sinks.input()))
+        };
+        let mut attention = Attention::new(q, k, v)
+            .causal(has(TFA_CAUSAL))
+            .query_rotated(has(TFA_QUERY_ROTATED))
+            .output_rotated(has(TFA_OUTPUT_ROTATED))
+            .softcap(self.softcap)
+            .max_bias(self.max_bias);
+        if let Some(mask) = mask {
+            attention = attention.mask(mask);
+        }
+        if let Some(sinks) = sinks {
+            attention = attention.sinks(sinks);
+        }
+        if let Some(window) = optional_size("window", self.window.into())? {
+            attention = attention.window(window);
+        }
+        if let Some(settings) = settings {
+            attention = attention.settings(settings);
+        }
+        if has(TFA_HAS_SCALE) || self.scale != 0.0 {
+            attention = attention.scale(self.scale);
+        }
+        if has(TFA_HAS_FIRST_POSITION) {
+            attention = attention.first_position(self.first_position);
+        } else if self.first_position != 0 {
+            // Taking it anyway would work for every position but zero.
+            return Err(invalid!("first_position: it needs TFA_HAS_FIRST_POSITION in flags"));
+        }
+        Ok(attention)
+    }
+}
+
+/// Says whether the device can serve the call, and how. The tensors' `data` may be null, and their `bytes`,
+/// the stream and the workspace are not looked at.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfa_attention_plan(params: *const tfa_attention_params, plan: *mut tfa_plan) -> i32 {
+    // SAFETY: the caller vouches for its structs, and planning touches no tensor.
+    status_of(|| unsafe {
+        let params = sized::read("params", params)?;
+        let settings = params.own_settings()?;
+        let (attention, out) = (params.operator(settings.as_ref())?, params.out.layout("out")?);
+        let device = device::resolve(params.device, &params.tensors())?;
+        let chosen = attention.plan(device, out)?;
+        let filled = tfa_plan {
+            struct_size: size_of::<tfa_plan>(),
+            workspace_bytes: chosen.workspace_bytes(),
+            path: path_code(chosen.path()),
+            device: device::code(device),
+            splits: chosen.splits() as i64,
+        };
+        sized::write("plan", plan, filled)
+    })
+}
+
+/// Queues attention on the stream. It neither allocates device memory nor waits, and can be captured in a
+/// graph.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfa_attention(params: *const tfa_attention_params) -> i32 {
+    // SAFETY: the caller vouches for its structs, its stream and its memory.
+    status_of(|| unsafe {
+        let params = sized::read("params", params)?;
+        let settings = params.own_settings()?;
+        let (attention, out) = (params.operator(settings.as_ref())?, params.out.output("out")?);
+        let stream = device::borrow_stream(params.device, params.stream, &params.tensors())?;
+        Ok(attention.run(&stream, out, params.workspace.output())?)
+    })
+}

@@ -1,0 +1,185 @@
+//! The operators that rewrite rows one by one: append, encode, decode and the rotations.
+
+use std::ffi::c_void;
+
+use super::device::borrow_stream;
+use super::failure::{Outcome, invalid, status_of};
+use super::sized::{self, SizedStruct};
+use super::tensor::{size, tfa_memory, tfa_tensor};
+use crate::{Append, MemoryMut, RowIndices, Stream, Tensor, TensorMut, status};
+
+/// Status word bit: a block's scale or an f16 value passed 65504 and was stored as that.
+pub const TFA_SATURATED: u32 = 1;
+/// Status word bit: a source row held a NaN or an infinity. Queries that see that row give NaN.
+pub const TFA_NON_FINITE: u32 = 2;
+/// Status word bit: a row index was past the cache's end. That row was not written.
+pub const TFA_ROW_OUT_OF_RANGE: u32 = 4;
+
+// cbindgen needs the numbers spelt out.
+const _: () = assert!(
+    TFA_SATURATED == status::SATURATED
+        && TFA_NON_FINITE == status::NON_FINITE
+        && TFA_ROW_OUT_OF_RANGE == status::ROW_OUT_OF_RANGE
+);
+
+/// Index type: no indices; the tokens go to consecutive rows from `first_row` on.
+pub const TFA_INDEX_NONE: i32 = 0;
+/// Index type: int32_t.
+pub const TFA_INDEX_I32: i32 = 1;
+/// Index type: int64_t.
+pub const TFA_INDEX_I64: i32 = 2;
+
+/// Quantises new rows into a cache: K and V in one launch, or one of them alone, given as `k`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tfa_append_params {
+    /// sizeof(tfa_append_params).
+    pub struct_size: usize,
+    /// A cudaStream_t of the device. Null is the legacy default stream.
+    pub stream: *mut c_void,
+    /// A TFA_DEVICE_ value.
+    pub device: i32,
+    /// The TFA_INDEX_ value that describes `rows`.
+    pub index_type: i32,
+    /// [batch, tokens, heads, dk] in f32, f16 or bf16.
+    pub k: tfa_tensor,
+    /// [batch, capacity, heads, dk] in any format.
+    pub k_cache: tfa_tensor,
+    /// Optional: [batch, tokens, heads, dv] in f32, f16 or bf16.
+    pub v: tfa_tensor,
+    /// Given with `v`: [batch, capacity, heads, dv] in any format.
+    pub v_cache: tfa_tensor,
+    /// Without indices: the cache row of the first token.
+    pub first_row: i64,
+    /// With indices: the cache row of each token, packed [batch, tokens] on the device and read when the
+    /// operator runs. A negative index skips the token. One past the cache's end does too, and sets
+    /// TFA_ROW_OUT_OF_RANGE. A row that is named twice gets unspecified bytes.
+    pub rows: tfa_memory,
+    /// Optional: a word on the device in which the operator sets status word bits. It never clears any.
+    pub status_word: *mut u32,
+}
+
+/// Rewrites each row of a tensor into the same place in another.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tfa_convert_params {
+    /// sizeof(tfa_convert_params).
+    pub struct_size: usize,
+    /// A cudaStream_t of the device. Null is the legacy default stream.
+    pub stream: *mut c_void,
+    /// A TFA_DEVICE_ value.
+    pub device: i32,
+    /// Must be zero.
+    pub reserved: u32,
+    /// The rows that are read.
+    pub source: tfa_tensor,
+    /// The rows that are written. They must not overlap the source.
+    pub destination: tfa_tensor,
+    /// Optional, for tfa_encode only: a word on the device in which it sets status word bits.
+    pub status_word: *mut u32,
+}
+
+// SAFETY: it holds only numbers and raw pointers, and its 32-bit fields come in pairs.
+unsafe impl SizedStruct for tfa_append_params {}
+// SAFETY: it holds only numbers and raw pointers, and its 32-bit fields come in pairs.
+unsafe impl SizedStruct for tfa_convert_params {}
+
+/// # Safety
+/// As for [`MemoryMut::from_raw`].
+unsafe fn status_word<'a>(word: *mut u32) -> Option<MemoryMut<'a>> {
+    // SAFETY: the caller's promise.
+    (!word.is_null()).then(|| unsafe { MemoryMut::from_raw(word.cast(), size_of::<u32>()) })
+}
+
+impl tfa_append_params {
+    /// # Safety
+    /// `rows` is valid until the stream has passed the call.
+    unsafe fn indices(&self) -> Outcome<Option<RowIndices<'_>>> {
+        // SAFETY: the caller's promise.
+        let rows = unsafe { self.rows.input() };
+        match self.index_type {
+            TFA_INDEX_NONE if self.rows.is_given() => {
+                Err(invalid!("index_type: it must be TFA_INDEX_I32 or TFA_INDEX_I64 when rows is given"))
+            }
+            TFA_INDEX_NONE => Ok(None),
+            TFA_INDEX_I32 | TFA_INDEX_I64 if self.first_row != 0 => {
+                Err(invalid!("first_row: it must be zero with indices, not {}", self.first_row))
+            }
+            TFA_INDEX_I32 => Ok(Some(RowIndices::I32(rows))),
+            TFA_INDEX_I64 => Ok(Some(RowIndices::I64(rows))),
+            unknown => Err(invalid!("index_type: it must be a TFA_INDEX_ value, not {unknown}")),
+        }
+    }
+}
+
+/// Queues an append on the stream. Like the four conversions, it neither allocates device memory nor waits,
+/// and can be captured in a graph.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfa_append(params: *const tfa_append_params) -> i32 {
+    // SAFETY: the caller vouches for its struct, its stream and its memory.
+    status_of(|| unsafe {
+        let params = sized::read("params", params)?;
+        let (k, k_cache) = (params.k.input("k")?, params.k_cache.output("k_cache")?);
+        let mut append = match params.indices()? {
+            Some(rows) => Append::scatter(rows, k, k_cache),
+            None => Append::at(size("first_row", params.first_row)?, k, k_cache),
+        };
+        if params.v.is_given() || params.v_cache.is_given() {
+            append = append.values(params.v.input("v")?, params.v_cache.output("v_cache")?);
+        }
+        if let Some(word) = status_word(params.status_word) {
+            append = append.status(word);
+        }
+        let tensors = [("k", &params.k), ("k_cache", &params.k_cache)];
+        Ok(append.run(&borrow_stream(params.device, params.stream, &tensors)?)?)
+    })
+}
+
+/// # Safety
+/// The caller of the entry point vouches for its struct, its stream and its memory.
+unsafe fn convert(
+    params: *const tfa_convert_params,
+    operator: impl FnOnce(&Stream, Tensor<'_>, TensorMut<'_>, Option<MemoryMut<'_>>) -> crate::Result<()>,
+) -> i32 {
+    // SAFETY: the caller's promise.
+    status_of(|| unsafe {
+        let params = sized::read("params", params)?;
+        if params.reserved != 0 {
+            return Err(invalid!("reserved: it must be zero, not {}", params.reserved));
+        }
+        let (source, destination) =
+            (params.source.input("source")?, params.destination.output("destination")?);
+        let tensors = [("source", &params.source), ("destination", &params.destination)];
+        let stream = borrow_stream(params.device, params.stream, &tensors)?;
+        Ok(operator(&stream, source, destination, status_word(params.status_word))?)
+    })
+}
+
+/// Stores f32, f16 or bf16 rows in the format of the destination, which has the same shape.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfa_encode(params: *const tfa_convert_params) -> i32 {
+    // SAFETY: the caller's promise.
+    unsafe { convert(params, crate::encode) }
+}
+
+/// Expands rows of any format to f32, f16 or bf16 rows of the same shape. Turbo's rotation is undone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfa_decode(params: *const tfa_convert_params) -> i32 {
+    // SAFETY: the caller's promise.
+    unsafe { convert(params, |stream, source, destination, _| crate::decode(stream, source, destination)) }
+}
+
+/// Applies turbo's rotation to f32, f16 or bf16 rows. The destination's head size is the source's, padded to
+/// a multiple of 128.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfa_rotate(params: *const tfa_convert_params) -> i32 {
+    // SAFETY: the caller's promise.
+    unsafe { convert(params, |stream, source, destination, _| crate::rotate(stream, source, destination)) }
+}
+
+/// Undoes tfa_rotate. The destination may have the head size from before the padding.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfa_unrotate(params: *const tfa_convert_params) -> i32 {
+    // SAFETY: the caller's promise.
+    unsafe { convert(params, |stream, source, destination, _| crate::unrotate(stream, source, destination)) }
+}
