@@ -1,5 +1,16 @@
 //! The CPU back end.
 
+mod attention;
+mod decode;
+mod encode;
+mod math;
+mod memory;
+mod read;
+mod rotation;
+mod simd;
+mod threads;
+mod write;
+
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ptr::{copy_nonoverlapping, with_exposed_provenance, with_exposed_provenance_mut};
 use std::time::{Duration, Instant};
@@ -8,10 +19,8 @@ use crate::Plan;
 use crate::backend::Queue;
 use crate::error::{Result, ensure, error};
 use crate::ops::{CheckedAttention, CheckedWrite, View};
-
-pub(crate) fn threads() -> usize {
-    rayon::current_num_threads()
-}
+use simd::with_best_simd;
+pub(crate) use threads::threads;
 
 /// Runs each call to its end on rayon's threads.
 pub(crate) struct CpuQueue;
@@ -57,15 +66,21 @@ impl Queue for CpuQueue {
         enqueue().map(|()| start.elapsed())
     }
 
-    unsafe fn read(&self, _views: [&View; 2]) -> Result<()> {
-        Err(error!(Unsupported, "the CPU back end has no kernels"))
+    unsafe fn read(&self, views: [&View; 2]) -> Result<()> {
+        // SAFETY: the caller vouches for the views.
+        unsafe { with_best_simd!(simd => read::read(simd, views)) };
+        Ok(())
     }
 
-    unsafe fn attend(&self, _problem: &CheckedAttention, _plan: &Plan, _workspace: usize) -> Result<()> {
-        Err(error!(Unsupported, "the CPU back end has no kernels"))
+    unsafe fn attend(&self, problem: &CheckedAttention, plan: &Plan, workspace: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the operands and the workspace.
+        unsafe { with_best_simd!(simd => attention::attend(simd, problem, plan.splits(), workspace)) };
+        Ok(())
     }
 
-    unsafe fn write(&self, _problem: &CheckedWrite) -> Result<()> {
-        Err(error!(Unsupported, "the CPU back end has no kernels"))
+    unsafe fn write(&self, problem: &CheckedWrite) -> Result<()> {
+        // SAFETY: the caller vouches for the operands.
+        unsafe { with_best_simd!(simd => write::write(simd, problem)) };
+        Ok(())
     }
 }

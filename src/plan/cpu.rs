@@ -3,12 +3,29 @@
 use super::Allowance;
 use crate::ops::CheckedAttention;
 
-pub(super) fn allowance(threads: usize) -> Allowance {
-    Allowance { splits: threads, partial_rows: 256 * threads }
+/// With several tasks each, threads finish together even if one is slowed or a mask hides its keys.
+const TASKS_PER_THREAD: usize = 4;
+
+/// The most query rows that one task serves.
+const TASK_COLUMNS: usize = 64;
+
+/// Fewer keys do not repay a task's set-up and its merge.
+const LEAST_SPLIT_KEYS: usize = 256;
+
+fn wanted_tasks(threads: usize) -> usize {
+    if threads > 1 { TASKS_PER_THREAD * threads } else { 1 }
 }
 
-/// Splits the keys only when the KV heads alone cannot keep every thread busy.
+pub(super) fn allowance(threads: usize) -> Allowance {
+    let tasks = wanted_tasks(threads);
+    // Rounding the splits up can nearly double the tasks.
+    Allowance { splits: tasks, partial_rows: 2 * tasks * TASK_COLUMNS }
+}
+
+/// Splits the keys only when the KV heads and the queries cannot keep every thread busy.
 pub(super) fn splits(problem: &CheckedAttention, threads: usize) -> usize {
-    let heads = problem.q.layout.batch() * problem.k.layout.heads();
-    threads.div_ceil(heads.max(1)).min(problem.k.layout.tokens() / 256)
+    let q = problem.q.layout;
+    let tasks = q.batch() * problem.k.layout.heads() * problem.columns().div_ceil(TASK_COLUMNS);
+    let keys = problem.visible_keys(q.tokens().saturating_sub(1)).len();
+    wanted_tasks(threads).div_ceil(tasks.max(1)).min(keys / LEAST_SPLIT_KEYS)
 }

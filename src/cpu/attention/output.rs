@@ -1,0 +1,94 @@
+//! Turns a column's sums into a row of the output, by way of the workspace if the keys are split.
+
+use super::column::Column;
+use super::softmax::Softmax;
+use crate::cpu::encode::encode_run;
+use crate::cpu::memory::{Scratch, row_mut, runs, slice, slice_mut};
+use crate::cpu::rotation::unrotate;
+use crate::limits::MAX_VALUE_DIM;
+use crate::ops::CheckedAttention;
+use crate::spec::turbo::BLOCK;
+
+/// Writes a column's row of the output. `totals` are its weighted values, as V stores them.
+///
+/// # Safety
+/// The operands must be admitted, and no other thread may write that row.
+#[inline(always)]
+pub unsafe fn finish(problem: &CheckedAttention, column: &Column, softmax: Softmax, totals: &[f64]) {
+    // SAFETY: the caller vouches for it.
+    let row = unsafe { row_mut(&problem.out, column.index) };
+    if softmax.sum == 0.0 {
+        return row.fill(0);
+    }
+    let sink_weight = problem.sinks.as_ref().map_or(0.0, |sinks| {
+        // SAFETY: there is an aligned sink for each query head.
+        let sink = unsafe { slice::<f32>(sinks.address(), problem.q.layout.heads()) }[column.index[2]];
+        (f64::from(sink) - column.score_offset(problem) - f64::from(softmax.max)).exp()
+    });
+    let (factor, out) = (1.0 / (softmax.sum + sink_weight), &problem.out.layout);
+    for (bytes, totals) in runs(out.format, out.dim()).zip(totals.chunks(BLOCK)) {
+        let mut values = [0.0; BLOCK];
+        for (value, total) in values.iter_mut().zip(totals) {
+            *value = (total * factor) as f32;
+        }
+        if problem.unrotate_output {
+            unrotate(&mut values);
+        }
+        encode_run(out.format, &mut values, false, &mut row[bytes]);
+    }
+}
+
+/// The workspace: for each row of Q and each split, the maximum, the sum, then the weighted values.
+pub struct Partials<'a> {
+    problem: &'a CheckedAttention,
+    splits: usize,
+    address: usize,
+    words: usize,
+}
+
+impl<'a> Partials<'a> {
+    pub fn new(problem: &'a CheckedAttention, splits: usize, address: usize) -> Self {
+        Self { problem, splits, address, words: 2 + problem.stored_value_dim() }
+    }
+
+    #[inline(always)]
+    fn address(&self, [batch, query, head]: [usize; 3], split: usize) -> usize {
+        let q = &self.problem.q.layout;
+        let row = (batch * q.tokens() + query) * q.heads() + head;
+        self.address + (row * self.splits + split) * self.words * size_of::<f32>()
+    }
+
+    /// # Safety
+    /// The workspace must be admitted, and no other thread may access this split of this column.
+    #[inline(always)]
+    pub unsafe fn store(&self, column: &Column, split: usize, softmax: Softmax, totals: &[f64]) {
+        // SAFETY: the caller vouches for it.
+        let words = unsafe { slice_mut::<f32>(self.address(column.index, split), self.words) };
+        (words[0], words[1]) = (softmax.max, softmax.sum as f32);
+        for (word, &total) in words[2..].iter_mut().zip(totals) {
+            *word = total as f32;
+        }
+    }
+
+    /// Writes the row of the output at `index`.
+    ///
+    /// # Safety
+    /// As for [`finish`], and every split of the row must have been stored.
+    #[inline(always)]
+    pub unsafe fn merge(&self, index: [usize; 3]) {
+        // SAFETY: the caller vouches for it.
+        let parts = unsafe { slice::<f32>(self.address(index, 0), self.splits * self.words) };
+        let mut scratch = Scratch::<f64, MAX_VALUE_DIM>::new();
+        let (mut softmax, totals) = (Softmax::EMPTY, scratch.zeroed(self.words - 2));
+        for part in parts.chunks_exact(self.words).filter(|part| part[1] != 0.0) {
+            softmax.raise(part[0], totals);
+            let factor = (f64::from(part[0]) - f64::from(softmax.max)).exp();
+            softmax.sum += factor * f64::from(part[1]);
+            for (total, &value) in totals.iter_mut().zip(&part[2..]) {
+                *total += factor * f64::from(value);
+            }
+        }
+        // SAFETY: the caller vouches for it.
+        unsafe { finish(self.problem, &Column::new(self.problem, index), softmax, totals) }
+    }
+}

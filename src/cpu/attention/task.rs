@@ -1,0 +1,291 @@
+//! Takes a tile of columns through one split of their keys: score, weigh and accumulate, tile by tile.
+
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut, from_bytes};
+
+use super::column::Column;
+use super::output::{Partials, finish};
+use super::products::{KEY_GROUP, STRIP, accumulate, members, score};
+use super::softmax::Softmax;
+use super::{KeySet, TILE_KEYS};
+use crate::cpu::decode::decode;
+use crate::cpu::memory::{Scratch, row, row_address, runs, slice};
+use crate::cpu::rotation::rotate;
+use crate::cpu::simd::{LANES, Simd};
+use crate::limits::{MAX_KEY_DIM, MAX_VALUE_DIM};
+use crate::ops::{CheckedAttention, View};
+use crate::spec::turbo::BLOCK;
+
+// These bound a task's stack to about 140 KB: 64 columns with heads of 128, and 16 with the largest.
+const MOST_COLUMNS: usize = 64;
+const QUERY_VALUES: usize = 16 * MAX_KEY_DIM;
+const TOTAL_VALUES: usize = 16 * MAX_VALUE_DIM;
+const DECODED_VALUES: usize = KEY_GROUP * MAX_KEY_DIM;
+const VALUE_TILE_VALUES: usize = TILE_KEYS * BLOCK;
+
+const CACHE_LINE: usize = 64;
+
+/// Values from one decoded row of Q or K to the next.
+fn key_width(problem: &CheckedAttention) -> usize {
+    problem.k.layout.format.stored_dim(problem.k.layout.dim())
+}
+
+/// Values from one column's totals to the next. Those past the stored size are never used.
+fn value_width(problem: &CheckedAttention) -> usize {
+    problem.stored_value_dim().next_multiple_of(STRIP)
+}
+
+/// The most columns that a task takes: whole GQA groups, if one fits.
+pub fn most_columns(problem: &CheckedAttention) -> usize {
+    let most = MOST_COLUMNS.min(QUERY_VALUES / key_width(problem)).min(TOTAL_VALUES / value_width(problem));
+    most - most % problem.group().min(most)
+}
+
+pub struct Task<'a> {
+    pub problem: &'a CheckedAttention,
+    pub batch: usize,
+    pub kv_head: usize,
+    /// Numbered by query, then by head within the group.
+    pub columns: Range<usize>,
+    pub split: usize,
+    pub splits: usize,
+}
+
+impl Task<'_> {
+    /// Stores each column's result in `partials`, or without them in the output.
+    ///
+    /// # Safety
+    /// The operands must be admitted, and no other thread may run these columns and this split.
+    #[inline(always)]
+    pub unsafe fn run<S: Simd>(&self, simd: S, partials: Option<&Partials<'_>>) {
+        let (problem, count) = (self.problem, self.columns.len());
+        let (key_width, value_width, group) = (key_width(problem), value_width(problem), problem.group());
+        let mut columns = Scratch::<Column, MOST_COLUMNS>::new();
+        let mut softmaxes = Scratch::<Softmax, MOST_COLUMNS>::new();
+        let mut seen = Scratch::<KeySet, MOST_COLUMNS>::new();
+        let mut scores = Scratch::<[f32; TILE_KEYS], MOST_COLUMNS>::new();
+        let mut queries = Scratch::<f32, QUERY_VALUES>::new();
+        let mut totals = Scratch::<f64, TOTAL_VALUES>::new();
+        let mut decoded = Scratch::<f32, DECODED_VALUES>::new();
+        let mut state = State {
+            simd,
+            problem,
+            k: Head::new(&problem.k, self.batch, self.kv_head),
+            v: Head::new(&problem.v, self.batch, self.kv_head),
+            key_width,
+            value_width,
+            columns: columns.zeroed(count),
+            softmaxes: softmaxes.zeroed(count),
+            seen: seen.zeroed(count),
+            scores: scores.zeroed(count),
+            queries: queries.zeroed(count * key_width),
+            totals: totals.zeroed(count * value_width),
+            decoded: decoded.zeroed(VALUE_TILE_VALUES.max(KEY_GROUP * key_width)),
+        };
+        state.softmaxes.fill(Softmax::EMPTY);
+        for (column, number) in state.columns.iter_mut().zip(self.columns.clone()) {
+            *column =
+                Column::new(problem, [self.batch, number / group, self.kv_head * group + number % group]);
+        }
+
+        let keys = self.keys();
+        if !keys.is_empty() {
+            // SAFETY: the operands are admitted, and the columns and keys exist.
+            unsafe { state.attend(keys) };
+        }
+
+        let results = state.softmaxes.iter().zip(state.totals.chunks_exact(value_width));
+        for (column, (&softmax, totals)) in state.columns.iter().zip(results) {
+            // SAFETY: this task alone has this column and split.
+            unsafe {
+                match partials {
+                    Some(partials) => partials.store(column, self.split, softmax, totals),
+                    None => finish(problem, column, softmax, totals),
+                }
+            }
+        }
+    }
+
+    /// This split's part of the keys that `causal` and `window` leave to any of the columns.
+    fn keys(&self) -> Range<usize> {
+        let visible = |column: usize| self.problem.visible_keys(column / self.problem.group());
+        let all = visible(self.columns.start).start..visible(self.columns.end - 1).end;
+        let part = all.len().div_ceil(self.splits);
+        all.start + self.split * part..all.end.min(all.start + (self.split + 1) * part)
+    }
+}
+
+/// The rows of one head of K or V.
+#[derive(Clone, Copy)]
+struct Head {
+    address: usize,
+    stride: usize,
+    row_bytes: usize,
+}
+
+impl Head {
+    fn new(view: &View, batch: usize, head: usize) -> Self {
+        let layout = &view.layout;
+        // Without keys nothing bounds the strides.
+        let address = if layout.tokens() == 0 { 0 } else { row_address(view, [batch, 0, head]) };
+        Self { address, stride: layout.strides[1], row_bytes: layout.row_bytes() }
+    }
+
+    #[inline(always)]
+    unsafe fn row<'a>(self, key: usize) -> &'a [u8] {
+        // SAFETY: the caller vouches that the view is admitted and has this key.
+        unsafe { slice(self.address + key * self.stride, self.row_bytes) }
+    }
+
+    /// The hardware does not foresee rows that have other heads between them. `key` need not exist.
+    #[inline(always)]
+    fn prefetch<S: Simd>(self, simd: S, key: usize) {
+        let start = self.address.wrapping_add(key.wrapping_mul(self.stride));
+        for line in 0..(start % CACHE_LINE + self.row_bytes).div_ceil(CACHE_LINE) {
+            simd.prefetch(start.wrapping_add(line * CACHE_LINE));
+        }
+    }
+}
+
+/// What a task works on. Each slice but the last has an entry or a row for each column.
+///
+/// The unsafe methods need the operands to be admitted, and the keys that they are given to exist.
+struct State<'a, S> {
+    simd: S,
+    problem: &'a CheckedAttention,
+    k: Head,
+    v: Head,
+    key_width: usize,
+    value_width: usize,
+    columns: &'a mut [Column],
+    softmaxes: &'a mut [Softmax],
+    /// The keys of the current tile that the column sees.
+    seen: &'a mut [KeySet],
+    /// The current tile's dot products, then its scores, then its weights.
+    scores: &'a mut [[f32; TILE_KEYS]],
+    queries: &'a mut [f32],
+    totals: &'a mut [f64],
+    /// Rows of K or V. Those of hidden keys hold leftovers.
+    decoded: &'a mut [f32],
+}
+
+impl<S: Simd> State<'_, S> {
+    #[inline(always)]
+    unsafe fn attend(&mut self, keys: Range<usize>) {
+        let simd = self.simd;
+        // SAFETY: the caller vouches for the operands, and each tile lies within `keys`.
+        unsafe {
+            self.load_queries();
+            for start in keys.clone().step_by(TILE_KEYS) {
+                let len = TILE_KEYS.min(keys.end - start);
+                let wanted = self.find_seen(start, len);
+                if wanted == 0 {
+                    continue;
+                }
+                simd.vectorize(
+                    #[inline(always)]
+                    || self.score(start, wanted),
+                );
+                simd.vectorize(
+                    #[inline(always)]
+                    || self.weigh(start, len),
+                );
+                simd.vectorize(
+                    #[inline(always)]
+                    || self.accumulate(start, wanted),
+                );
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_queries(&mut self) {
+        let q = &self.problem.q;
+        for (column, query) in self.columns.iter().zip(self.queries.chunks_exact_mut(self.key_width)) {
+            // SAFETY: each column is a row of Q.
+            decode(self.simd, q.layout.format, unsafe { row(q, column.index) }, query);
+            if self.problem.rotate_query {
+                for block in query.as_chunks_mut().0 {
+                    rotate(block);
+                }
+            }
+        }
+    }
+
+    /// Returns the keys that any column sees.
+    #[inline(always)]
+    unsafe fn find_seen(&mut self, start: usize, len: usize) -> KeySet {
+        let mut wanted = 0;
+        for (index, column) in self.columns.iter().enumerate() {
+            self.seen[index] = if index > 0 && column.sees_same_keys(&self.columns[index - 1]) {
+                self.seen[index - 1]
+            } else {
+                // SAFETY: the caller vouches for it.
+                unsafe { column.seen(self.problem, start, len) }
+            };
+            wanted |= self.seen[index];
+        }
+        wanted
+    }
+
+    #[inline(always)]
+    unsafe fn score(&mut self, start: usize, wanted: KeySet) {
+        let Self { simd, k, v, key_width: width, .. } = *self;
+        let format = self.problem.k.layout.format;
+        for first in (0..TILE_KEYS).step_by(KEY_GROUP) {
+            let group = wanted >> first & ((1 << KEY_GROUP) - 1);
+            if group == 0 {
+                continue;
+            }
+            for slot in members(group) {
+                let key = start + first + slot;
+                v.prefetch(simd, key);
+                // SAFETY: a key that a column sees exists.
+                decode(simd, format, unsafe { k.row(key) }, &mut self.decoded[slot * width..][..width]);
+            }
+            score(
+                simd,
+                cast_slice(self.queries),
+                cast_slice(self.decoded),
+                width / LANES,
+                first,
+                self.scores,
+            );
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn weigh(&mut self, start: usize, len: usize) {
+        for (index, scores) in self.scores.iter_mut().enumerate() {
+            if self.seen[index] != 0 {
+                // SAFETY: the caller vouches for it.
+                unsafe { self.columns[index].adjust(self.simd, self.problem, start, len, scores) };
+                let totals = &mut self.totals[index * self.value_width..][..self.value_width];
+                self.softmaxes[index].weigh::<S>(scores, self.seen[index], totals);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn accumulate(&mut self, start: usize, wanted: KeySet) {
+        let Self { simd, k, v, value_width: width, .. } = *self;
+        let layout = self.problem.v.layout;
+        let tile = &mut self.decoded[..VALUE_TILE_VALUES];
+        for (run, bytes) in runs(layout.format, layout.dim()).enumerate() {
+            for slot in members(wanted) {
+                if run == 0 {
+                    k.prefetch(simd, start + TILE_KEYS + slot);
+                }
+                // SAFETY: a key that a column sees exists.
+                let row = unsafe { v.row(start + slot) };
+                decode(simd, layout.format, &row[bytes.clone()], &mut tile[slot * BLOCK..][..BLOCK]);
+            }
+            let values = from_bytes(cast_slice_mut(tile));
+            for strip in 0..BLOCK.min(width - run * BLOCK) / STRIP {
+                let totals = &mut self.totals[run * BLOCK + strip * STRIP..];
+                accumulate(simd, self.scores, self.seen, values, strip, totals, width);
+            }
+        }
+    }
+}
