@@ -68,7 +68,8 @@ static double logit(const tfa_attention_params* params, double dot, int query, i
   const int64_t distance = first + query - key;
   if ((params->flags & TFA_CAUSAL) && distance < 0) return -INFINITY;
   if (params->window && distance >= params->window) return -INFINITY;
-  double x = dot * (params->scale != 0 || (params->flags & TFA_HAS_SCALE) ? params->scale : 1 / sqrt(DIM));
+  double x =
+      dot * (params->scale != 0 || (params->flags & TFA_HAS_SCALE) ? params->scale : 1 / sqrt(1.0 * DIM));
   if (params->softcap != 0) x = params->softcap * tanh(x / params->softcap);
   const double slope = exp2(-params->max_bias * (head + 1) / Q_HEADS);
   if (params->mask.data) return x + slope * mask_value(query, key);
