@@ -33,6 +33,10 @@ fn row_error(workload: &Workload<'_>, index: [usize; 3]) -> Result<f64> {
     let options = Options { scale: (case.k.dim() as f64).sqrt().recip(), ..Options::default() };
     let q = download_row(&workload.q, index)?;
     let expected = attend_cache(&q, rows(&k, case.k), rows(&v, case.v), 0, 0, &options);
+    // A cache that was never filled gives zeros on both sides, which proves nothing.
+    if !keys.is_empty() && expected.iter().all(|&value| value == 0.0) {
+        return Ok(f64::INFINITY);
+    }
     Ok(relative_error(&download_row(&workload.out, index)?, &expected))
 }
 
