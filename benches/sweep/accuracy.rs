@@ -1,8 +1,10 @@
 //! Checks a sample of the output against attention in f64 over the stored bytes.
 
+use rayon::prelude::*;
 use turbo_fattn::{Layout, Result};
 
-use crate::reference::{Options, Rows, attend_cache, relative_error, widen};
+use crate::cases::Case;
+use crate::reference::{decode_stored, relative_error, rotate, unrotate, widen};
 use crate::support::pool::Pool;
 use crate::workload::Workload;
 
@@ -25,19 +27,33 @@ fn row_error(workload: &Workload<'_>, index: [usize; 3]) -> Result<f64> {
     let keys = workload.rig.masking.visible_keys(case, query);
     let download = |cache| download_head(cache, [batch, keys.start, kv_head], keys.len());
     let (k, v) = rayon::join(|| download(&workload.k), || download(&workload.v));
-    let (k, v) = (k?, v?);
-    let rows = |bytes, cache: Layout| Rows {
-        bytes,
-        layout: Layout::packed(cache.format, [1, keys.len(), 1, cache.dim()]),
-    };
-    let options = Options { scale: (case.k.dim() as f64).sqrt().recip(), ..Options::default() };
-    let q = download_row(&workload.q, index)?;
-    let expected = attend_cache(&q, rows(&k, case.k), rows(&v, case.v), 0, 0, &options);
+    let expected = expected_row(case, download_row(&workload.q, index)?, &k?, &v?);
     // A cache that was never filled gives zeros on both sides, which proves nothing.
     if !keys.is_empty() && expected.iter().all(|&value| value == 0.0) {
         return Ok(f64::INFINITY);
     }
     Ok(relative_error(&download_row(&workload.out, index)?, &expected))
+}
+
+/// Attention over packed rows of one head. The reference's own loop has one thread, and takes longer than
+/// all the timing on a long cache. Random scores are small, so their exponentials need no shift.
+fn expected_row(case: &Case, q: Vec<f64>, k: &[u8], v: &[u8]) -> Vec<f64> {
+    let scale = (case.k.dim() as f64).sqrt().recip();
+    let q = if case.k.format.is_turbo() { rotate(&q) } else { q };
+    let values = |cache: Layout, row: &[u8]| decode_stored(cache.format, row, cache.dim());
+    let weigh = |key| (scale * values(case.k, key).iter().zip(&q).map(|(k, q)| k * q).sum::<f64>()).exp();
+    let weights: Vec<f64> = k.par_chunks(case.k.row_bytes()).map(weigh).collect();
+    let total: f64 = weights.iter().sum();
+
+    let zeros = || vec![0.0; case.v.format.stored_dim(case.v.dim())];
+    let add = |mut sum: Vec<f64>, row: Vec<f64>, weight: f64| {
+        sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
+        sum
+    };
+    let out = (v.par_chunks(case.v.row_bytes()).zip(weights))
+        .fold(zeros, |sum, (row, weight)| add(sum, values(case.v, row), weight / total))
+        .reduce(zeros, |sum, part| add(sum, part, 1.0));
+    if case.v.format.is_turbo() { unrotate(&out)[..case.v.dim()].to_vec() } else { out }
 }
 
 fn offset(layout: Layout, index: [usize; 3]) -> usize {

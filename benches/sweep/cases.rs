@@ -117,7 +117,8 @@ impl Fields<'_> {
     fn number(&self, name: &str) -> Result<Option<f64>> {
         let text = self.text(name);
         let number = text.parse().ok().filter(|number: &f64| number.is_finite());
-        ensure!(text.is_empty() || number.is_some(), "{name}: {text:?} must be a number such as 1234.5");
+        let missing = ["", "-", "nan", "na", "n/a"].contains(&text.to_lowercase().as_str());
+        ensure!(missing || number.is_some(), "{name}: {text:?} must be a number such as 1234.5");
         Ok(number)
     }
 
