@@ -7,7 +7,7 @@ use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use super::rotation::{Block, rotate};
 use crate::Format;
-use crate::spec::turbo::{BLOCK, Codebook, ZERO_LENGTH};
+use crate::spec::turbo::{BLOCK, ZERO_LENGTH};
 use crate::status::{NON_FINITE, SATURATED};
 
 /// The scale of a block that held a NaN or an infinity.
@@ -29,9 +29,9 @@ pub fn encode_run(format: Format, values: &mut Block, saturate: bool, bytes: &mu
             }
             status
         }
-        Format::Turbo2 => encode_turbo(const { &Levels::<4>::new(Format::Turbo2) }, values, bytes),
-        Format::Turbo3 => encode_turbo(const { &Levels::<8>::new(Format::Turbo3) }, values, bytes),
-        Format::Turbo4 => encode_turbo(const { &Levels::<16>::new(Format::Turbo4) }, values, bytes),
+        Format::Turbo2 => encode_turbo(const { &Levels::<2>::new(Format::Turbo2) }, values, bytes),
+        Format::Turbo3 => encode_turbo(const { &Levels::<4>::new(Format::Turbo3) }, values, bytes),
+        Format::Turbo4 => encode_turbo(const { &Levels::<8>::new(Format::Turbo4) }, values, bytes),
     }
 }
 
@@ -98,47 +98,63 @@ fn encode_ggml(format: Format, values: &[f32; 32], block: &mut [u8]) -> u32 {
         return mark_non_finite(block);
     }
     let reciprocal = |scale: f32| if (1.0 / scale).is_finite() { 1.0 / scale } else { 0.0 };
+    let mut codes = [0; 32];
     if format == Format::Q8_0 {
         let scale = largest / 127.0;
         let inverse = reciprocal(scale);
-        for (byte, value) in block[2..][..32].iter_mut().zip(values) {
-            *byte = low_byte((value * inverse).round());
+        for (code, value) in codes.iter_mut().zip(values) {
+            *code = low_byte((value * inverse).round());
         }
+        block[2..].copy_from_slice(&codes);
         return store_scale(scale, block);
     }
     // As in ggml, a block of zeros takes +0 whatever their signs.
     let extreme = values.iter().find(|&&value| value != 0.0 && value.abs() == largest);
     let scale = extreme.unwrap_or(&0.0) / -8.0;
     let inverse = reciprocal(scale);
-    let mut nibbles = [0; 32];
-    for (nibble, value) in nibbles.iter_mut().zip(values) {
-        *nibble = low_byte((value * inverse + 8.5).trunc()).min(15);
+    for (code, value) in codes.iter_mut().zip(values) {
+        *code = low_byte((value * inverse + 8.5).trunc()).min(15);
     }
     for (index, byte) in block[2..][..16].iter_mut().enumerate() {
-        *byte = nibbles[index] | nibbles[index + 16] << 4;
+        *byte = codes[index] | codes[index + 16] << 4;
     }
     store_scale(scale, block)
 }
 
-/// A codebook as arrays.
-struct Levels<const COUNT: usize> {
-    centroids: [f32; COUNT],
+/// The upper half of a codebook, as arrays.
+struct Levels<const HALF: usize> {
+    centroids: [f32; HALF],
     /// The least value that gets each code.
-    floors: [f32; COUNT],
+    floors: [f32; HALF],
 }
 
-impl<const COUNT: usize> Levels<COUNT> {
+impl<const HALF: usize> Levels<HALF> {
     const fn new(format: Format) -> Self {
-        let codebook: &Codebook = format.codebook().expect("a turbo format");
-        assert!(codebook.levels() == COUNT);
-        let mut levels = Self { centroids: [codebook.centroid(0); COUNT], floors: [f32::MIN; COUNT] };
-        let mut code = 1;
-        while code < COUNT {
-            levels.centroids[code] = codebook.centroid(code);
-            levels.floors[code] = codebook.threshold(code - 1);
-            code += 1;
+        let codebook = format.codebook().expect("a turbo format");
+        assert!(codebook.levels() == 2 * HALF);
+        let mut levels = Self { centroids: [0.0; HALF], floors: [0.0; HALF] };
+        let mut step = 0;
+        while step < HALF {
+            levels.centroids[step] = codebook.centroid(HALF + step);
+            levels.floors[step] = codebook.threshold(HALF + step - 1);
+            step += 1;
         }
         levels
+    }
+
+    /// The number of thresholds that are at most `value`, and the magnitude of that code's centroid.
+    #[inline(always)]
+    fn nearest(&self, value: f32) -> (u8, f32) {
+        // A value on a threshold gets the code above it, which for a negative one is nearer zero.
+        let magnitude = f32::from_bits(value.abs().to_bits() - u32::from(value < 0.0));
+        let (mut steps, mut centroid) = (0, self.centroids[0]);
+        for step in 1..HALF {
+            let passed = self.floors[step] <= magnitude;
+            steps += u32::from(passed);
+            centroid = if passed { self.centroids[step] } else { centroid };
+        }
+        let code = if value < 0.0 { HALF as u32 - 1 - steps } else { HALF as u32 + steps };
+        (code as u8, centroid)
     }
 }
 
@@ -163,7 +179,7 @@ fn multiply(values: &mut Block, factor: f32) {
 }
 
 #[inline(always)]
-fn encode_turbo<const COUNT: usize>(levels: &Levels<COUNT>, values: &mut Block, block: &mut [u8]) -> u32 {
+fn encode_turbo<const HALF: usize>(levels: &Levels<HALF>, values: &mut Block, block: &mut [u8]) -> u32 {
     let largest = largest_magnitude(values);
     if !largest.is_finite() {
         return mark_non_finite(block);
@@ -176,17 +192,10 @@ fn encode_turbo<const COUNT: usize>(levels: &Levels<COUNT>, values: &mut Block, 
     rotate(values);
 
     let mut codes = [0; BLOCK];
-    for (code, &value) in codes.iter_mut().zip(values.iter()) {
-        let mut passed = 0;
-        for &floor in &levels.floors[1..] {
-            passed += u32::from(floor <= value);
-        }
-        *code = passed as u8;
+    for (code, value) in codes.iter_mut().zip(values.iter_mut()) {
+        (*code, *value) = levels.nearest(*value);
     }
-    for (value, &code) in values.iter_mut().zip(&codes) {
-        *value = levels.centroids[usize::from(code) % COUNT];
-    }
-    match COUNT {
+    match 2 * HALF {
         4 => pack::<2>(&codes, 0, &mut block[2..]),
         8 => {
             pack::<2>(&codes, 0, &mut block[2..]);
