@@ -8,6 +8,8 @@ mod memory;
 mod read;
 mod rotation;
 mod simd;
+#[cfg(test)]
+mod tests;
 mod threads;
 mod write;
 
