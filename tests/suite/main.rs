@@ -1,10 +1,68 @@
-//! One suite for every path, against an independent f64 reference.
+//! One suite for the CPU, VEC and MMA paths, against an independent f64 reference.
+//!
+//! A test is named `path::topic::name`. `gpu` stands for the operators that have one GPU kernel, and `host`
+//! for tests that need no device. Tests with `large` in their name take much memory or work, so leave them
+//! out under a sanitizer with `--skip large`.
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `TURBO_FATTN_REQUIRE_GPU=1` | Without a GPU, the GPU tests fail instead of being ignored |
+//! | `TURBO_FATTN_TEST_DATA` | A folder with `vectors/` and `captures/`; their tests are ignored without it |
 
 #[path = "../support/reference.rs"]
 mod reference;
 #[path = "../support/tensor_file.rs"]
 mod tensor_file;
 
-fn main() {
-    libtest_mimic::run(&libtest_mimic::Arguments::from_args(), Vec::new()).exit()
+#[macro_use]
+mod harness;
+
+mod append;
+mod bad_attention;
+mod bad_writes;
+mod codec;
+mod data;
+mod hard_cases;
+mod instances;
+mod large;
+mod magnitudes;
+mod options;
+mod properties;
+mod reference_checks;
+mod settings;
+mod shapes;
+mod streams;
+mod strides;
+
+use std::process::ExitCode;
+
+use harness::Suite;
+
+fn main() -> ExitCode {
+    if let Some(code) = harness::child::serve(&[streams::FIRST_CALL, settings::FROM_ENVIRONMENT]) {
+        return code;
+    }
+    let mut suite = Suite::default();
+    // The slowest come first, so that no thread is left with one at the end.
+    for register in [
+        large::register,
+        data::register,
+        streams::register,
+        settings::register,
+        instances::register,
+        properties::register,
+        shapes::register,
+        strides::register,
+        options::register,
+        magnitudes::register,
+        hard_cases::register,
+        codec::register,
+        append::register,
+        bad_attention::register,
+        bad_writes::register,
+        reference_checks::register,
+    ] {
+        register(&mut suite);
+    }
+    suite.run()
 }

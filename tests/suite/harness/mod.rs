@@ -1,0 +1,20 @@
+//! What the topics share: describing a call, running it on a path, and judging the result.
+
+#[macro_use]
+mod suite;
+mod case;
+pub mod child;
+mod problem;
+mod raw;
+mod target;
+mod tensors;
+
+pub use case::{Case, Mask};
+pub use problem::{Problem, Staged, noise};
+pub use raw::{Arena, Argument};
+pub use suite::{DEVICES, GPU, GPU_PATHS, HOST, MMA, Need, PATHS, Suite, data_folder};
+pub use target::{Target, Workspace, judge};
+pub use tensors::{DeviceTensor, HostTensor, POISON, Placement};
+
+/// An error ends its test at once. Failed cases that let it go on are noted on the [`Target`].
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;

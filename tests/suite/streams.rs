@@ -1,0 +1,173 @@
+//! Graphs, the order of work on a stream, threads and several GPUs.
+
+use std::thread;
+
+use fastrand::Rng;
+use turbo_fattn::{
+    Append, Buffer, Device, ErrorKind, Format, Graph, Layout, Memory, Path, RowIndices, Stream, Tensor,
+    TensorMut,
+};
+
+use crate::harness::child::Child;
+use crate::harness::{
+    Case, GPU_PATHS, HOST, HostTensor, Mask, Need, Outcome, PATHS, POISON, Placement, Staged, Suite, Target,
+    Workspace, judge, noise,
+};
+
+pub fn register(suite: &mut Suite) {
+    tests!(
+        suite,
+        GPU_PATHS,
+        [first_call_inside_a_capture, replay_at_other_lengths, large_slow_producer_of_q]
+    );
+    tests!(suite, PATHS, [queued_calls_share_a_workspace, threads_with_their_own_streams]);
+    tests!(suite, GPU_PATHS, Need::SecondGpu, [device_that_is_not_current]);
+    tests!(suite, HOST, [cpu_work_cannot_be_captured]);
+}
+
+pub const FIRST_CALL: Child = Child { name: "first-call", main: capture_first_call };
+
+fn first_call_inside_a_capture(target: &Target) -> Outcome {
+    let (k, v) = target.main_pairs()[0];
+    target.note("a fresh process", FIRST_CALL.spawn(&[&target.path.to_string(), k.name(), v.name()], &[]));
+    Ok(())
+}
+
+/// Nothing is planned or launched before the capture.
+fn capture_first_call(arguments: &[String]) -> Outcome {
+    let [path, k, v] = arguments else { return Err("the arguments are a path and two formats".into()) };
+    let target = Target::new(if path == "mma" { Path::Mma } else { Path::Vec })?;
+    let problem = target.problem(&Case { keys: 300, splits: Some(2), ..Case::new((k.parse()?, v.parse()?)) });
+    let (stream, staged) = (&target.stream, problem.stage(&target.stream)?);
+    let (mut out, mut copy) = (problem.blank_output(stream)?, problem.blank_output(stream)?);
+    let mut workspace = Workspace::new(stream, 1 << 20, POISON)?;
+    let record = || {
+        staged.attention().run(stream, out.tensor_mut(), &mut workspace.buffer)?;
+        turbo_fattn::decode(stream, out.tensor(), copy.tensor_mut())
+    };
+    // SAFETY: only operators are recorded, and their buffers outlive the graph.
+    let mut graph = unsafe { Graph::capture(stream, record)? };
+    if out.download()?.bytes.iter().any(|&byte| byte != POISON) {
+        return Err("the recorded call ran before the graph was launched".into());
+    }
+    graph.launch()?;
+    Ok(judge(&problem.case, target.path, &copy.download()?.values(), &problem.expected())?)
+}
+
+/// One decode step, append and then attention, whose lengths are in the row indices and the mask.
+fn replay_at_other_lengths(target: &Target) -> Outcome {
+    let case = Case::new(target.main_pairs()[0]);
+    let case = Case { batch: 2, keys: 5000, kv_heads: 1, mask: Mask::Biases, mask_per_stream: true, ..case };
+    let (stream, rng, original) = (&target.stream, &mut Rng::with_seed(1), target.problem(&case));
+    let (mut staged, mut out) = (original.stage(stream)?, original.blank_output(stream)?);
+    let mut workspace = Workspace::new(stream, target.plan(&case)?.workspace_bytes(), POISON)?;
+    let mut token = HostTensor::new(Format::F32, [2, 1, 1, 128], Placement::default());
+    let (mut new, mut rows) = (token.upload(stream)?, Buffer::from_slice(stream, &[0i32; 2])?);
+    let record = || {
+        Append::scatter(RowIndices::I32((&rows).into()), new.tensor(), staged.k.tensor_mut())
+            .values(new.tensor(), staged.v.tensor_mut())
+            .run(stream)?;
+        staged.attention().run(stream, out.tensor_mut(), &mut workspace.buffer)
+    };
+    // SAFETY: only operators are recorded, and their buffers outlive the graph.
+    let mut graph = unsafe { Graph::capture(stream, record)? };
+
+    let mut problem = original.clone();
+    for lengths in [[1, 1], [300, 0], [5000, 300], [0, 2]] {
+        token.fill(|_| noise(rng, 128, 1.0));
+        problem.show_only(|[sequence, ..], key| key < lengths[sequence]);
+        for cache in [&mut problem.k, &mut problem.v] {
+            let (encoded, _) = target.encode(&token, cache.layout.format, Placement::default())?;
+            for (sequence, length) in lengths.into_iter().enumerate().filter(|&(_, length)| length > 0) {
+                cache.row_mut([sequence, length - 1, 0]).copy_from_slice(encoded.row([sequence, 0, 0]));
+            }
+        }
+        new.buffer.write(0, &token.bytes)?;
+        rows.write(0, &lengths.map(|length| length as i32 - 1))?;
+        let (mask, staged_mask) = problem.mask.as_ref().zip(staged.mask.as_mut()).ok_or("no mask")?;
+        staged_mask.buffer.write(0, &mask.bytes)?;
+        graph.launch()?;
+        let replayed = out.download()?;
+        let is_same = target.check_problem(&problem).is_some_and(|direct| direct.out == replayed);
+        target.expect(is_same, format_args!("the replay at {lengths:?} has the bits of a direct call"));
+    }
+    Ok(())
+}
+
+/// Q is the last part of 128 MB that the kernel just before is writing. Until then it is zero.
+fn large_slow_producer_of_q(target: &Target) -> Outcome {
+    const COPIES: usize = 32_768;
+    let (stream, case) = (&target.stream, Case::new(target.main_pairs()[0]));
+    let problem = target.problem(&case);
+    let (staged, mut out) = (problem.stage(stream)?, problem.blank_output(stream)?);
+    let mut workspace = Workspace::new(stream, target.plan(&case)?.workspace_bytes(), POISON)?;
+    let copies = Layout::packed(case.q, [COPIES, 1, case.q_heads(), 128]);
+    let source = staged.q.view(Layout { strides: [0, 0, copies.strides[2]], ..copies });
+    // A kernel's first launch loads it, which would give the producer time to finish.
+    for _ in 0..2 {
+        let mut produced = Buffer::zeroed(stream, copies.bytes())?;
+        turbo_fattn::decode(stream, source, TensorMut::new(&mut produced, copies))?;
+        let q = Tensor::new(Memory::from(&produced).skip((COPIES - 1) * copies.strides[0]), staged.q.layout);
+        staged.attention_over(q, staged.k.tensor(), staged.v.tensor()).run(
+            stream,
+            out.tensor_mut(),
+            &mut workspace.buffer,
+        )?;
+        target.note(&case, judge(&case, target.path, &out.download()?.values(), &problem.expected()));
+    }
+    Ok(())
+}
+
+/// As in the layers of a model, nothing waits between the calls.
+fn queued_calls_share_a_workspace(target: &Target) -> Outcome {
+    let (stream, base) =
+        (&target.stream, Case { keys: 200, splits: Some(5), ..Case::new(target.main_pairs()[0]) });
+    let problems: Vec<_> = (0..8).map(|seed| target.problem(&Case { seed, ..base.clone() })).collect();
+    let staged: Vec<Staged<'_>> =
+        problems.iter().map(|problem| problem.stage(stream)).collect::<Outcome<_>>()?;
+    let mut outs: Vec<_> =
+        problems.iter().map(|problem| problem.blank_output(stream)).collect::<Outcome<_>>()?;
+    let mut workspace = Workspace::new(stream, target.plan(&base)?.workspace_bytes(), POISON)?;
+    for (staged, out) in staged.iter().zip(&mut outs) {
+        staged.attention().run(stream, out.tensor_mut(), &mut workspace.buffer)?;
+    }
+    // Buffers may be dropped while the work that reads them is queued.
+    drop((staged, workspace));
+    for (problem, out) in problems.iter().zip(outs) {
+        target.note(&problem.case, judge(&base, target.path, &out.download()?.values(), &problem.expected()));
+    }
+    Ok(())
+}
+
+fn check_main_pairs(target: &Target, seed: u64) -> Outcome {
+    for pair in target.main_pairs() {
+        target.check(&Case { keys: 200, splits: Some(3), seed, ..Case::new(pair) });
+        target.check(&Case { queries: 4, seed, ..Case::new(pair) }.dims(256, 256));
+    }
+    Ok(())
+}
+
+fn threads_with_their_own_streams(target: &Target) -> Outcome {
+    let path = target.path;
+    let spawn =
+        |seed| thread::spawn(move || Target::new(path)?.conclude(|target| check_main_pairs(target, seed)));
+    for thread in [1, 2].map(spawn) {
+        target.note("a thread", thread.join().map_err(|_| "a thread panicked")?);
+    }
+    Ok(())
+}
+
+fn device_that_is_not_current(target: &Target) -> Outcome {
+    let before = Device::current_gpu()?;
+    let other = if before == Device::Cuda(0) { Device::Cuda(1) } else { Device::Cuda(0) };
+    target.note(other, Target::on(target.path, other)?.conclude(|target| check_main_pairs(target, 0)));
+    target.expect(Device::current_gpu()? == before, "the current device is left as it was found");
+    Ok(())
+}
+
+fn cpu_work_cannot_be_captured(target: &Target) -> Outcome {
+    // SAFETY: nothing is recorded.
+    let graph = unsafe { Graph::capture(&Stream::new(Device::Cpu)?, || Ok(())) };
+    target.expect_error(graph, ErrorKind::Unsupported, &["stream:"]);
+    Ok(())
+}
