@@ -7,7 +7,7 @@ use turbo_fattn::{Attention, Buffer, Device, Path, Settings, Stream};
 use crate::harness::{Arena, Argument, Case, DEVICES, GPU, HOST, Outcome, POISON, Suite, Target};
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite, DEVICES, [shapes, formats_and_options, memory, buffer_bounds]);
+    tests!(suite, DEVICES, [shapes, formats_and_options, memory, buffer_bounds, too_large_an_allocation]);
     tests!(suite, GPU, [host_pointers, memory_of_another_stream]);
     tests!(suite, HOST, [missing_gpu]);
 }
@@ -212,6 +212,11 @@ fn buffer_bounds(target: &Target) -> Outcome {
     }
     target.expect(buffer.to_vec::<u8>()? == [0; 8], "the buffer is untouched");
     target.expect_error(Buffer::zeroed(&target.stream, usize::MAX), Invalid, &["len:"]);
+    Ok(())
+}
+
+/// A sanitizer reports the failed CUDA call, so this goes with the large tests.
+fn too_large_an_allocation(target: &Target) -> Outcome {
     target.expect_error(Buffer::zeroed(&target.stream, 1 << 60), ErrorKind::OutOfMemory, &["memory"]);
     target.note("a call after the failed allocation", check(target, &[]));
     Ok(())

@@ -82,11 +82,12 @@ fn forced_tiles(target: &Target, base: &Case, column_tiles: usize) {
 }
 
 fn check_if_it_fits(target: &Target, case: &Case) -> bool {
-    let fits = target.plan(case).is_ok();
+    let problem = target.problem(case);
+    let fits = !target.is_refused(&problem);
     if fits {
-        target.check(case);
+        target.check_problem(&problem);
     } else {
-        target.note(case, target.check_refusal(&target.problem(&Case { keys: 1, ..case.clone() })));
+        target.note(case, target.check_refusal(&problem));
     }
     fits
 }

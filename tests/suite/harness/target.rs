@@ -227,7 +227,7 @@ impl Target {
     /// Compares a problem with the reference. Where the path may refuse and the plan does, the launch must too.
     pub fn check_problem(&self, problem: &Problem) -> Option<Run> {
         let case = &problem.case;
-        if problem.settings.path.is_some() && self.may_refuse(case) && self.plan(case).is_err() {
+        if problem.settings.path.is_some() && self.may_refuse(case) && self.is_refused(problem) {
             self.note(case, self.check_refusal(problem));
             return None;
         }
@@ -236,6 +236,14 @@ impl Target {
 
     pub fn check(&self, case: &Case) -> Option<Run> {
         self.check_problem(&self.problem(case))
+    }
+
+    /// Whether the planner refuses a problem, given its strides and options too.
+    pub fn is_refused(&self, problem: &Problem) -> bool {
+        let out = Layout::packed(problem.case.out, problem.case.out_shape());
+        problem
+            .stage(&self.stream)
+            .is_ok_and(|staged| staged.attention().plan(self.stream.device(), out).is_err())
     }
 
     /// Checks that the plan and the launch give the same refusal, and that nothing is written.
