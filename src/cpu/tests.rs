@@ -71,6 +71,14 @@ fn portable_code_encodes_and_decodes_to_the_same_bits() {
 }
 
 #[test]
+fn portable_code_widens_every_f16() {
+    for half in (0..=u16::MAX).map(f16::from_bits) {
+        let [value, ..] = Portable.splat_f16(half.to_le_bytes());
+        assert!(value.to_bits() == half.to_f32().to_bits() || (value.is_nan() && half.is_nan()), "{half}");
+    }
+}
+
+#[test]
 fn portable_attention_agrees_with_the_best_instructions() {
     for format in Format::ALL {
         let (portable, best) = (attended(Portable, format), with_best_simd!(simd => attended(simd, format)));

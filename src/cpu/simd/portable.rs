@@ -3,7 +3,6 @@
 use std::array::from_fn;
 
 use bytemuck::cast;
-use half::{f16, slice::HalfFloatSliceExt};
 
 use super::{LANES, Simd};
 
@@ -11,6 +10,17 @@ use super::{LANES, Simd};
 pub struct Portable;
 
 type Vector = [f32; LANES];
+
+/// An f16's value. The `half` crate's conversions are calls or branches, and so do not vectorise.
+#[inline(always)]
+fn widen(half: u16) -> f32 {
+    const BIAS_STEP: u32 = (127 - 15) << 23;
+    const SUBNORMAL_UNIT: f32 = 1.0 / (1 << 24) as f32;
+    let (sign, magnitude) = (u32::from(half & 0x8000), u32::from(half & 0x7fff));
+    let subnormal = (magnitude as f32 * SUBNORMAL_UNIT).to_bits();
+    let normal = (magnitude << 13) + if magnitude < 0x7c00 { BIAS_STEP } else { 2 * BIAS_STEP };
+    f32::from_bits(sign << 16 | if magnitude < 0x0400 { subnormal } else { normal })
+}
 
 impl Simd for Portable {
     type Vector = Vector;
@@ -44,13 +54,15 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn splat_f16(self, bytes: [u8; 2]) -> Vector {
-        self.splat(f16::from_le_bytes(bytes).to_f32())
+        self.splat(widen(u16::from_le_bytes(bytes)))
     }
 
     #[inline(always)]
     fn widen_f16(self, bytes: [u8; 2 * LANES]) -> Vector {
         let mut values = [0.0; LANES];
-        cast::<_, [f16; LANES]>(bytes).convert_to_f32_slice(&mut values);
+        for (value, half) in values.iter_mut().zip(cast::<_, [u16; LANES]>(bytes)) {
+            *value = widen(half);
+        }
         values
     }
 
