@@ -2,6 +2,12 @@
 //! device's facts and the settings, so it is tested without a GPU.
 
 mod cpu;
+mod gpu;
+mod mma;
+mod vec;
+
+pub(crate) use gpu::{Gpu, Grid};
+pub(crate) use mma::{MmaPlan, Side};
 
 use std::{collections::BTreeSet, fmt, io::Write, sync::Mutex};
 
@@ -10,10 +16,12 @@ use crate::limits::MAX_SPLITS;
 use crate::ops::CheckedAttention;
 use crate::{Path, Settings};
 
-/// What the planner knows about a GPU.
-#[derive(Clone, Debug)]
-pub(crate) struct Gpu {
-    pub name: String,
+/// The GPU kernel that serves a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant, reason = "planning must not allocate")]
+pub(crate) enum Kernel {
+    Vec,
+    Mma(MmaPlan),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -25,28 +33,41 @@ pub(crate) enum Target<'a> {
 /// How an attention call will run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
-    path: Path,
+    pub(crate) launch: Option<(Kernel, Grid)>,
     splits: usize,
     workspace_bytes: usize,
 }
 
 impl Plan {
     pub(crate) fn new(problem: &CheckedAttention, target: Target<'_>, settings: &Settings) -> Result<Self> {
-        let Target::Cpu { threads } = target else { unreachable!() };
-        let path = settings.path.unwrap_or(Path::Cpu);
-        ensure!(
-            path == Path::Cpu,
-            Unsupported,
-            "settings: the {path} path is forced, but cannot run on the CPU"
-        );
-        let room = PartialRoom::new(problem, cpu::allowance(threads), settings);
-        let splits = settings.splits.unwrap_or_else(|| cpu::splits(problem, threads).clamp(1, room.splits));
-        Ok(Self { path, splits, workspace_bytes: room.bytes })
+        match target {
+            Target::Cpu { threads } => {
+                let path = settings.path.unwrap_or(Path::Cpu);
+                ensure!(
+                    path == Path::Cpu,
+                    Unsupported,
+                    "settings: the {path} path is forced, but cannot run on the CPU"
+                );
+                let room = PartialRoom::new(problem, cpu::allowance(threads), settings);
+                let splits =
+                    settings.splits.unwrap_or_else(|| cpu::splits(problem, threads).clamp(1, room.splits));
+                Ok(Self { launch: None, splits, workspace_bytes: room.bytes })
+            }
+            Target::Gpu(gpu) => {
+                let room = PartialRoom::new(problem, gpu.allowance(), settings);
+                let (kernel, grid) = gpu.choose(problem, settings, room.splits)?;
+                Ok(Self { launch: Some((kernel, grid)), splits: grid.splits, workspace_bytes: room.bytes })
+            }
+        }
     }
 
     /// The code that serves the call.
     pub fn path(&self) -> Path {
-        self.path
+        match self.launch {
+            None => Path::Cpu,
+            Some((Kernel::Vec, _)) => Path::Vec,
+            Some((Kernel::Mma(_), _)) => Path::Mma,
+        }
     }
 
     /// The parts that the keys are split into.
@@ -83,7 +104,11 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} path, {} splits", self.path, self.splits)
+        write!(formatter, "{} path, {} splits", self.path(), self.splits)?;
+        match self.launch {
+            Some((Kernel::Mma(MmaPlan { layout, .. }), _)) => write!(formatter, ", {layout:?}"),
+            _ => Ok(()),
+        }
     }
 }
 

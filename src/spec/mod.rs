@@ -2,6 +2,7 @@
 //! header, so it uses nothing else from the crate.
 
 mod format;
+pub mod kernels;
 pub mod turbo;
 
 pub use format::Format;

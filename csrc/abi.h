@@ -1,0 +1,144 @@
+/* What Rust passes to the kernels and calls in the CUDA runtime. bindgen turns it into src/cuda/ffi.rs. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/** Divides a number below 2^31 by `value` with one multiplication. */
+typedef struct {
+  uint32_t value, multiplier, shift;
+} Divisor;
+
+/** Rows indexed by [batch, token, head], with strides in bytes. `data` is null for an absent tensor. */
+typedef struct {
+  char* data;
+  int64_t batch_stride, token_stride, head_stride;
+  int32_t format, dim;
+} RowTensor;
+
+typedef struct {
+  RowTensor q, k, v, out, mask;
+  const float* sinks;
+  /** [row][split][partial_dim] and [row][split][2]; unused with one split. */
+  float *partial_values, *partial_states;
+  int32_t partial_dim;
+  int32_t keys, kv_heads;
+  /** Query rows that share a KV head: queries times `group`. */
+  int32_t columns;
+  Divisor queries, q_heads, group, splits;
+  /** A block's index counts column blocks first, then head blocks, splits and batch entries. */
+  Divisor column_blocks, head_blocks;
+  float scale, softcap;
+  /** ALiBi: the largest power of two within the query heads, and -max_bias over twice that. */
+  int32_t slope_heads;
+  float slope_step;
+  /** Query i sees the keys from `i + visible_start` up to, but not including, `i + visible_end`. */
+  int32_t visible_start, visible_end;
+  int32_t first_position;
+  int32_t rotate_query, unrotate_output;
+} AttentionParams;
+
+/** Where one side (K or V) of a key tile goes in a slot of shared memory. */
+typedef struct {
+  /** One past the tensor's last byte. */
+  const char* end;
+  int32_t offset;
+  /** Bytes from token to token in the slot. It equals the token stride modulo 16. */
+  int32_t pitch;
+  int32_t row_bytes;
+  /** Copies that move a tile: 0 (V is a view of K), 1 (the tile is contiguous) or one a token. */
+  int32_t copies;
+} TileSide;
+
+typedef struct {
+  AttentionParams attention;
+  TileSide k, v;
+  int32_t heads, teams, slots;
+  Divisor column_groups, team_warps;
+  /** Whether fragment rows g and g + 8 hold tokens 2g and 2g + 1, to avoid bank conflicts. */
+  int32_t paired_tokens;
+  /** Tiles of each team that are fetched into the L2 cache before the previous kernel has ended. */
+  int32_t early_tiles;
+  /** How many of a team's tiles have a mask summary. */
+  int32_t summarised_turns;
+  /** Byte offsets in shared memory. */
+  int32_t k_table, v_table, barriers, list_lengths, summaries, ring;
+  int32_t query_rows, query_scales, result_rows, result_states;
+  int32_t slot_bytes, query_pitch, result_pitch;
+} MmaParams;
+
+typedef enum { kRotateNone, kRotateForward, kRotateInverse } RunRotation;
+
+typedef struct {
+  RowTensor source, destination;
+  Divisor runs_per_row, heads;
+  int32_t runs, capacity;
+  RunRotation rotation;
+} WriteSide;
+
+typedef struct {
+  WriteSide sides[2];
+  Divisor tokens;
+  /** Destination rows, of `index_bytes` each; null means `first_row` onwards. */
+  const void* indices;
+  int32_t index_bytes, first_row, saturate;
+  uint32_t* status;
+} WriteParams;
+
+typedef struct {
+  const void* words[2];
+  uint64_t counts[2];
+} ReadParams;
+
+typedef struct {
+  char name[256];
+  int32_t capability, multiprocessors, shared_bytes_per_block, shared_bytes_per_multiprocessor;
+  /** The virtual architecture of the code that this device would run; 0 if the build has none for it. */
+  int32_t code_architecture;
+} DeviceFacts;
+
+typedef struct {
+  const void* kernel;
+  uint32_t blocks_x, blocks_y, threads, shared_bytes;
+  /** Whether the kernel may start early, and waits for the one before it by itself. */
+  int32_t overlaps;
+} Launch;
+
+const void* turbo_fattn_merge_kernel(void);
+const void* turbo_fattn_write_kernel(void);
+const void* turbo_fattn_read_kernel(void);
+
+const char* turbo_fattn_error_text(int32_t error);
+
+/* The rest return a cudaError_t, and act on the current device. */
+int32_t turbo_fattn_device_count(int32_t* count);
+int32_t turbo_fattn_get_device(int32_t* ordinal);
+int32_t turbo_fattn_set_device(int32_t ordinal);
+int32_t turbo_fattn_device_facts(int32_t ordinal, DeviceFacts* facts);
+/** `ordinal` is -1 for host memory. */
+int32_t turbo_fattn_locate(const void* pointer, int32_t* ordinal, int32_t* managed);
+int32_t turbo_fattn_allow_shared_bytes(const void* kernel, int32_t bytes);
+int32_t turbo_fattn_launch(const Launch* launch, const void* params, void* stream);
+int32_t turbo_fattn_stream_create(void** stream);
+int32_t turbo_fattn_stream_destroy(void* stream);
+int32_t turbo_fattn_stream_synchronize(void* stream);
+int32_t turbo_fattn_allocate(void** pointer, size_t bytes, void* stream);
+int32_t turbo_fattn_free(void* pointer, void* stream);
+int32_t turbo_fattn_zero(void* pointer, size_t bytes, void* stream);
+int32_t turbo_fattn_copy(void* destination, const void* source, size_t bytes, void* stream);
+int32_t turbo_fattn_event_create(void** event);
+int32_t turbo_fattn_event_destroy(void* event);
+int32_t turbo_fattn_event_record(void* event, void* stream);
+int32_t turbo_fattn_event_milliseconds(void* start, void* end, float* milliseconds);
+int32_t turbo_fattn_capture_begin(void* stream);
+int32_t turbo_fattn_capture_end(void* stream, void** executable);
+int32_t turbo_fattn_graph_launch(void* executable, void* stream);
+int32_t turbo_fattn_graph_destroy(void* executable);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,55 @@
+// What happens to a score between the dot product and the softmax: soft cap, mask and ALiBi.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "attention/work.cuh"
+
+namespace turbo_fattn {
+
+// The fast form is within 1e-7 of the cap, which is not enough for f32 accuracy under a large cap.
+template <bool kExact>
+DEVICE float cap_score(const AttentionParams& params, float score) {
+  const float cap = params.softcap * kLog2E;
+  if constexpr (kExact) return cap * tanhf(score / cap);
+  const float x = __fdividef(score, cap), square = x * x;
+  const float series = score * fmaf(square, fmaf(square, 2.0f / 15, -1.0f / 3), 1);
+  return square < 0x1p-8f ? series : cap - __fdividef(2 * cap, fast_exp2(2 * kLog2E * x) + 1);
+}
+
+// Minus infinity in f16.
+constexpr uint16_t kHiddenEntry = 0xfc00;
+
+// What one query row adds to its scores.
+class RowMask {
+ public:
+  DEVICE RowMask(const AttentionParams& params, const QueryRow& row)
+      : visible_(visible_keys(params, row.query)),
+        entries_(params.mask.data ? row_at(params.mask, row.batch, row.query, row.head) : nullptr),
+        position_(params.first_position + row.query) {
+    const int head = row.head, power = params.slope_heads;
+    const int steps = head < power ? 2 * (head + 1) : 2 * (head - power) + 1;
+    const bool biased = entries_ || params.slope_step != 0;
+    slope_ = biased ? kLog2E * fast_exp2(params.slope_step * steps) : 0;
+  }
+
+  // The key's mask entry; minus infinity if it is hidden.
+  DEVICE float entry(int key) const {
+    const bool in_range = key >= visible_.start && key < visible_.end;
+    uint16_t stored = kHiddenEntry;
+    if (in_range && entries_) stored = load_halfword(entries_ + 2 * int64_t{key});
+    return in_range && !entries_ ? -static_cast<float>(__sad(key, position_, 0)) : from_half(stored);
+  }
+
+  // A hidden key's score may be NaN, so it is replaced and not added to.
+  DEVICE float apply(float score, float entry) const {
+    return entry == -INFINITY ? -INFINITY : fmaf(slope_, entry, score);
+  }
+
+ private:
+  KeyRange visible_;
+  const char* entries_;
+  int position_;
+  float slope_;
+};
+
+}  // namespace turbo_fattn

@@ -1,0 +1,229 @@
+// A team's ring of key tiles in shared memory, and the two loaders that fill it.
+//
+// Rows are only 2-byte aligned and copies move 16-byte words, so a copy takes the whole words that cover
+// its rows, and the rows keep their misalignment in the slot.
+#pragma once
+
+#include "attention/mma/team.cuh"
+#include "kv/fragments.cuh"
+
+namespace turbo_fattn {
+
+DEVICE int misalignment(const char* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16; }
+
+// One contiguous copy. `tail` bytes after the whole words lie in a word that passes the tensor's end.
+struct Segment {
+  const char* source;
+  int destination, bytes, tail;
+
+  DEVICE void copy_tail() const {
+#pragma unroll 1
+    for (int offset = bytes; offset < bytes + tail; offset += 2) {
+      store_halfword(shared_at(destination + offset), load_halfword(source + offset));
+    }
+  }
+};
+
+// The block's heads of K or of V.
+struct TileSource {
+  const RowTensor& tensor;
+  const TileSide& side;
+  const BlockWork& work;
+
+  DEVICE const char* first_row() const { return row_at(tensor, work.batch, 0, work.first_head); }
+
+  // Copy number `copy` of a tile that has `keys` keys.
+  DEVICE Segment segment(int slot, int first_key, int keys, int copy) const {
+    if (copy >= min(side.copies, keys)) return {};
+    const char* start = first_row() + (first_key + copy) * tensor.token_stride;
+    const int skew = misalignment(start), later_rows = side.copies == 1 ? keys - 1 : 0;
+    const int length = skew + later_rows * side.pitch +
+                       (work.heads - 1) * static_cast<int>(tensor.head_stride) + side.row_bytes;
+    const int words = (length + 15) & ~15;
+    const bool fits = start - skew + words <= side.end;
+    return {start - skew, slot + side.offset + misalignment(first_row()) + copy * side.pitch - skew,
+            fits ? words : words - 16, fits ? 0 : length % 16};
+  }
+
+  // Where a head's rows are, from the start of a slot.
+  DEVICE TileRows rows(int head, bool paired_tokens) const {
+    return {side.offset + misalignment(first_row()) + head * static_cast<int>(tensor.head_stride),
+            side.pitch * (paired_tokens ? 2 : 1), side.pitch * (paired_tokens ? 1 : 8)};
+  }
+};
+
+// What both loaders share. Slot 0 of every team comes first, so that Q can be staged over the others.
+class RingBase {
+ public:
+  DEVICE RingBase(const MmaParams& params, const BlockWork& work, const WarpRole& role)
+      : params_(params), work_(work), role_(role) {}
+
+  DEVICE TileSource source(bool values) const {
+    return {values ? params_.attention.v : params_.attention.k, values ? params_.v : params_.k, work_};
+  }
+
+ protected:
+  DEVICE int slot_index(int slot) const { return slot * params_.teams + role_.team; }
+  DEVICE int slot_offset(int slot) const { return params_.ring + slot_index(slot) * params_.slot_bytes; }
+  DEVICE int previous_slot() const { return (slot_ == 0 ? params_.slots : slot_) - 1; }
+  DEVICE Segment segment(bool values, int slot, int first_key, int copy) const {
+    const int keys = min(kTileKeys, params_.attention.keys - first_key);
+    return source(values).segment(slot_offset(slot), first_key, keys, copy);
+  }
+  DEVICE void step() {
+    if (++slot_ == params_.slots) slot_ = 0, parity_ ^= 1;
+  }
+
+  const MmaParams& params_;
+  const BlockWork& work_;
+  const WarpRole& role_;
+  // The slot to read next, and the parity of the laps made so far.
+  int slot_ = 0;
+  uint32_t parity_ = 0;
+};
+
+// Every warp of a team makes the same calls: `fill` for each slot but the last, then `acquire` and `release`
+// for each tile. `acquire` returns the slot's offset, and refills the slot before it. Both take whether there
+// is a tile to fetch, and a function that gives its first key.
+#if __CUDA_ARCH__ >= 900
+
+// Bulk copies, which the team's warps issue in turn. A slot has one barrier for full and one for empty.
+class Ring : public RingBase {
+ public:
+  using RingBase::RingBase;
+
+  // The block must synchronise before the first `fill`.
+  DEVICE void init() const {
+    if (threadIdx.x < params_.slots * params_.teams) {
+      init_barrier(full_barrier(threadIdx.x), 1);
+      init_barrier(empty_barrier(threadIdx.x), params_.team_warps.value);
+      fence_before_bulk_copies();
+    }
+  }
+
+  // The L2 cache is coherent, so this is safe while an earlier kernel is still writing the rows.
+  DEVICE void prefetch() const {
+    for (int turn = role_.member; turn < params_.early_tiles; turn += params_.team_warps.value) {
+      const int tile = role_.team + turn * params_.teams;
+      if (tile >= work_.tiles) return;
+      const Segment mine = lane_segment(0, work_.first_key_of(tile));
+      if (mine.bytes) prefetch_bulk(mine.source, mine.bytes);
+    }
+  }
+
+  // Every thread calls this after its last ordinary use of memory that a `fill` will overwrite.
+  static DEVICE void hand_over() { fence_before_bulk_copies(); }
+
+  template <class FirstKey>
+  DEVICE void fill(int slot, bool wanted, FirstKey first_key) {
+    if (take_turn() && wanted) copy(slot, lane_segment(slot, first_key()));
+  }
+
+  template <class FirstKey>
+  DEVICE int acquire(bool wanted, FirstKey first_key) {
+    if (take_turn() && wanted) {
+      const Segment mine = lane_segment(previous_slot(), first_key());
+      await_phase(empty_barrier(slot_index(previous_slot())), parity_ ^ (slot_ == 0));
+      copy(previous_slot(), mine);
+    }
+    await_phase(full_barrier(slot_index(slot_)), parity_);
+    return slot_offset(slot_);
+  }
+
+  DEVICE void release() {
+    __syncwarp();
+    if (lane_index() == 0) arrive(empty_barrier(slot_index(slot_)));
+    step();
+  }
+
+ private:
+  DEVICE int full_barrier(int index) const { return params_.barriers + 16 * index; }
+  DEVICE int empty_barrier(int index) const { return full_barrier(index) + 8; }
+  DEVICE Segment lane_segment(int slot, int first_key) const {
+    return segment(lane_index() >= kTileKeys, slot, first_key, lane_index() % kTileKeys);
+  }
+
+  DEVICE bool take_turn() {
+    const bool mine = calls_to_turn_ == 0;
+    calls_to_turn_ = (mine ? params_.team_warps.value : calls_to_turn_) - 1;
+    return mine;
+  }
+
+  DEVICE void copy(int slot, const Segment& mine) const {
+    const uint32_t bytes = __reduce_add_sync(kAllLanes, mine.bytes);
+    const int full = full_barrier(slot_index(slot));
+    if (mine.tail) {
+      mine.copy_tail();
+      hand_over();
+    }
+    __syncwarp();
+    if (lane_index() == 0) arrive_expecting(full, bytes);
+    __syncwarp();
+    if (mine.bytes) copy_bulk(mine.destination, mine.source, mine.bytes, full);
+    __syncwarp();
+  }
+
+  int calls_to_turn_ = role_.member;
+};
+
+#else
+
+// 16-byte copies by all of the team's threads, which meet at a barrier once a tile.
+class Ring : public RingBase {
+ public:
+  using RingBase::RingBase;
+
+  DEVICE void init() const {}
+  DEVICE void prefetch() const {}
+  static DEVICE void hand_over() {}
+
+  template <class FirstKey>
+  DEVICE void fill(int slot, bool wanted, FirstKey first_key) const {
+    if (wanted) {
+      const int key = first_key();
+      copy_side(false, slot, key);
+      copy_side(true, slot, key);
+    }
+    commit_copies();
+  }
+
+  template <class FirstKey>
+  DEVICE int acquire(bool wanted, FirstKey first_key) const {
+    // The instruction takes only a constant. Waiting for more than is needed is safe.
+    if (params_.slots == 2) {
+      await_copies<0>();
+    } else if (params_.slots == 3) {
+      await_copies<1>();
+    } else {
+      await_copies<2>();
+    }
+    if (params_.team_warps.value == 1) {
+      __syncwarp();
+    } else {
+      sync_threads_on(1 + role_.team, 32 * params_.team_warps.value);
+    }
+    fill(previous_slot(), wanted, first_key);
+    return slot_offset(slot_);
+  }
+
+  DEVICE void release() { step(); }
+
+ private:
+  DEVICE void copy_side(bool values, int slot, int first_key) const {
+    const int thread = 32 * role_.member + lane_index();
+    const bool whole = source(values).side.copies == 1;
+    const int sharers = params_.team_warps.value * (whole ? 32 : 32 / kTileKeys);
+    const int copy = whole ? 0 : divide(thread / (32 / kTileKeys), params_.team_warps);
+    const int sharer = thread - copy * sharers;
+    const Segment shared = segment(values, slot, first_key, copy);
+#pragma unroll 2
+    for (int offset = 16 * sharer; offset < shared.bytes; offset += 16 * sharers) {
+      copy_async(shared.destination + offset, shared.source + offset);
+    }
+    if (sharer == 0) shared.copy_tail();
+  }
+};
+
+#endif
+
+}  // namespace turbo_fattn

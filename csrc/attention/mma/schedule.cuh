@@ -1,0 +1,122 @@
+// Which of a block's key tiles need reading, and which need masking.
+#pragma once
+
+#include "attention/mask.cuh"
+#include "attention/mma/team.cuh"
+#include "ptx/async.cuh"
+
+namespace turbo_fattn {
+
+// Teams take the block's tiles in turn. Given a mask tensor, the block first reads its part of it and notes
+// for each tile whether any key is visible and whether any entry is not zero. Each team then packs its
+// visible tiles into a list, in the same memory.
+//
+// The order is `clear`, `summarise`, `list`, `start`, with the block synchronised between each and the next.
+class TileSchedule {
+ public:
+  DEVICE TileSchedule(const MmaParams& params, const BlockWork& work, const WarpRole& role)
+      : params_(params), work_(work), role_(role) {
+    const AttentionParams& attention = params.attention;
+    const bool distance_bias = attention.slope_step != 0 && !attention.mask.data;
+    unmasked_ = {visible_keys(attention, work.last_query).start,
+                 distance_bias ? 0 : visible_keys(attention, work.first_query).end};
+    turns_ = (work.tiles - role.team + params.teams - 1) / params.teams;
+    summarised_turns_ = min(turns_, params.summarised_turns);
+  }
+
+  DEVICE void clear() const {
+    for (int word = threadIdx.x; 2 * word < params_.summarised_turns * params_.teams; word += blockDim.x) {
+      shared_at<uint32_t>(params_.summaries)[word] = 0;
+    }
+  }
+
+  DEVICE void summarise() const {
+    const AttentionParams& attention = params_.attention;
+    const int tiles = min(work_.tiles, params_.summarised_turns * params_.teams);
+    const int queries = work_.last_query - work_.first_query + 1;
+    const int heads = attention.mask.head_stride ? work_.heads * attention.group.value : 1;
+    // Few tiles leave threads to spare, which then take other queries.
+    const int tile_bits = min(32 - __clz(max(tiles, 1) - 1), 5 + __ffs(warp_count()) - 1);
+    for (int tile = threadIdx.x & ((1 << tile_bits) - 1); tile < tiles; tile += 1 << tile_bits) {
+      const int key = work_.first_key_of(tile), keys = min(kTileKeys, attention.keys - key);
+      uint32_t summary = 0;
+#pragma unroll 1
+      for (int query = threadIdx.x >> tile_bits; query < queries; query += blockDim.x >> tile_bits) {
+#pragma unroll 1
+        for (int head = 0; head < heads; ++head) {
+          const char* row = row_at(attention.mask, work_.batch, work_.first_query + query,
+                                   work_.first_head * attention.group.value + head);
+          summary |= summary_of(row + 2 * int64_t{key}, keys);
+        }
+      }
+      if (summary) atomicOr(shared_at<uint32_t>(params_.summaries) + tile / 2, summary << 16 * (tile % 2));
+    }
+  }
+
+  DEVICE void list() const {
+    if (role_.member != 0) return;
+    int listed = 0;
+    for (int first = 0; first < summarised_turns_; first += 32) {
+      const int turn = first + lane_index();
+      const uint32_t summary = turn < summarised_turns_ ? note(turn) : 0;
+      // The first tile is fetched before the mask is known, so it is listed even if it is hidden.
+      const bool wanted = turn == 0 || (summary & kVisible);
+      const uint32_t lanes = __ballot_sync(kAllLanes, wanted);
+      __syncwarp();
+      if (wanted) note(listed + __popc(lanes & ((1u << lane_index()) - 1))) = 2 * turn + (summary & kNonZero);
+      listed += __popc(lanes);
+    }
+    if (lane_index() == 0) shared_at<int>(params_.list_lengths)[role_.team] = listed;
+  }
+
+  // Returns how many tiles the team reads.
+  DEVICE int start() {
+    listed_ = shared_at<int>(params_.list_lengths)[role_.team];
+    return listed_ + turns_ - summarised_turns_;
+  }
+
+  struct Tile {
+    int first_key;
+    bool needs_mask;
+  };
+
+  DEVICE Tile operator[](int index) const {
+    uint32_t entry = 2 * (index - listed_ + summarised_turns_) + (params_.summarised_turns ? kNonZero : 0);
+    if (index < listed_) entry = note(index);
+    const int key = work_.first_key_of(role_.team + entry / 2 * params_.teams);
+    return {key, bool((key < unmasked_.start) | (key + kTileKeys > unmasked_.end) | (entry & kNonZero))};
+  }
+
+ private:
+  static constexpr uint32_t kNonZero = 1, kVisible = 2;
+
+  DEVICE uint16_t& note(int turn) const {
+    return shared_at<uint16_t>(params_.summaries)[role_.team + turn * params_.teams];
+  }
+
+  static DEVICE uint32_t summary_of(const char* entries, int keys) {
+    constexpr uint32_t kHiddenPair = kHiddenEntry * 0x10001u, kMagnitudes = 0x7fff7fff;
+    uint32_t visible = 0, bits = 0;
+    const auto add = [&](uint32_t pair) { visible |= pair ^ kHiddenPair, bits |= pair; };
+    if (keys == kTileKeys && is_aligned(entries, 16)) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const uint4 pairs = reinterpret_cast<const uint4*>(entries)[half];
+        add(pairs.x), add(pairs.y), add(pairs.z), add(pairs.w);
+      }
+    } else {
+      UNROLL for (int key = 0; key < kTileKeys; ++key) {
+        add(load_halfword(entries + 2 * min(key, keys - 1)) * 0x10001);
+      }
+    }
+    return (visible ? kVisible : 0) | (bits & kMagnitudes ? kNonZero : 0);
+  }
+
+  const MmaParams& params_;
+  const BlockWork& work_;
+  const WarpRole& role_;
+  // The keys that every query of the block sees with no bias but the mask tensor's.
+  KeyRange unmasked_;
+  int turns_, summarised_turns_, listed_;
+};
+
+}  // namespace turbo_fattn

@@ -1,0 +1,198 @@
+// One warp's arithmetic on one tile of 16 keys.
+//
+// The cache is the A operand and the query rows are the columns: S' = K Q' and O' = V' P'. So a decoded
+// fragment serves 8 query rows, and more of them reuse it.
+#pragma once
+
+#include "attention/mask.cuh"
+#include "attention/mma/queries.cuh"
+
+namespace turbo_fattn {
+
+// The scales of the two rows that this lane scores.
+struct RowPair {
+  float of[2];
+};
+
+// One side of the cache, for one head. Heads smaller than kDim leave the last spans out.
+template <Format kFormat, int kDim>
+struct TileOperand : FragmentDecoder<kFormat> {
+  using Decoder = FragmentDecoder<kFormat>;
+  static constexpr int kSpanSteps = Decoder::kSpan / 16;
+
+  TileRows first_slot;
+  int dim;
+
+  DEVICE TileOperand(int table, const TileRows& rows, int dim) : Decoder(table), first_slot(rows), dim(dim) {}
+
+  DEVICE TileRows rows(int slot) const { return {first_slot.start + slot, first_slot.near, first_slot.far}; }
+
+  template <class Visit>
+  DEVICE void for_each_span(Visit visit) const {
+    UNROLL for (int span = 0; span < kDim / Decoder::kSpan; ++span) {
+      if (span == 0 || span * Decoder::kSpan < dim) visit(span);
+    }
+  }
+
+  static DEVICE RowPair scales(const TileRows& rows, int span) {
+    return {from_half(load_halfword(rows.scored_row(0) + span * Decoder::kSpanBytes)),
+            from_half(load_halfword(rows.scored_row(1) + span * Decoder::kSpanBytes))};
+  }
+};
+
+template <Format kKey, int kKeyDim, int kTiles>
+DEVICE void dot_keys(FragmentC (&dots)[kTiles], const TileOperand<kKey, kKeyDim>& keys, int slot,
+                     const QueryFragments<kKeyDim, kTiles>& queries) {
+  using Keys = TileOperand<kKey, kKeyDim>;
+  const TileRows rows = keys.rows(slot);
+  keys.for_each_span([&](int span) {
+    FragmentC unscaled[kTiles] = {};
+    keys.keys(rows, span, [&](int step, const FragmentA& fragment) {
+      UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+        Keys::Product::accumulate(Keys::kScaled ? unscaled[tile] : dots[tile], fragment,
+                                  queries.steps[tile][span * Keys::kSpanSteps + step]);
+      }
+    });
+    if constexpr (Keys::kScaled) {
+      const RowPair scales = Keys::scales(rows, span);
+      UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+        UNROLL for (int i = 0; i < 4; ++i) dots[tile][i] += scales.of[i / 2] * unscaled[tile][i];
+      }
+    }
+  });
+}
+
+// What the softmax must know about the two value rows that this lane scores.
+//
+// A product with a zero weight would spread a hidden row's NaN to every column. So such a row is made
+// finite, and its NaN goes into its scores, where the mask removes it for the queries that do not see it.
+struct ValueSurvey {
+  // Zero, or NaN for a row that is not finite.
+  RowPair poison = {};
+  // The base-2 logarithm of the row's largest scale.
+  RowPair size = {};
+
+  template <Format kValue, int kValueDim>
+  DEVICE ValueSurvey(const TileOperand<kValue, kValueDim>& values, int slot, bool masked) {
+    using Values = TileOperand<kValue, kValueDim>;
+    const TileRows rows = values.rows(slot);
+    if constexpr (Values::kScaled) {
+      RowPair largest = {0x1p-24f, 0x1p-24f};
+      values.for_each_span([&](int span) {
+        const RowPair scales = Values::scales(rows, span);
+        UNROLL for (int half = 0; half < 2; ++half) {
+          largest.of[half] = fmaxf(largest.of[half], fabsf(scales.of[half]));
+          poison.of[half] = fmaf(scales.of[half], 0, poison.of[half]);
+        }
+      });
+      size = {fast_log2(largest.of[0]), fast_log2(largest.of[1])};
+    } else if (masked) {
+      FragmentC times_zero = {};
+      values.for_each_span([&](int span) {
+        values.keys(rows, span, [&](int, const FragmentA& fragment) {
+          Values::Product::accumulate(times_zero, fragment, {0, 0});
+        });
+      });
+      poison = {times_zero[0], times_zero[2]};
+    }
+  }
+};
+
+// The weighted sums of one warp's columns.
+template <Format kValue, int kValueDim, int kTiles>
+struct Accumulator {
+  using Values = TileOperand<kValue, kValueDim>;
+
+  FragmentC sums[kTiles][kValueDim / 16] = {};
+  // For columns 2t and 2t + 1. The sums of weights cover only this lane's rows.
+  Softmax softmax[kTiles][2];
+
+  // Turns scores into weights.
+  //
+  // A weight times its row's scale must fit f16, so the reference follows the largest such product, and
+  // puts it at 2^kTarget to leave room for small ones. It moves only when one passes 2^kCeiling, so most
+  // tiles need no shuffle and no rescaling.
+  DEVICE void weigh(FragmentC (&scores)[kTiles], const ValueSurvey& survey) {
+    constexpr float kTarget = 8, kCeiling = 15;
+    bool too_large = false;
+    UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        too_large |= scores[tile][i] - softmax[tile][i % 2].reference > kCeiling - survey.size.of[i / 2];
+      }
+    }
+    if (__any_sync(kAllLanes, too_large)) {
+      // Rounding would garble the offset of a huge score. Without one, the product is at most the scale.
+      const auto level = [&](float score, int half) {
+        return fabsf(score) < 0x1p23f ? score + (survey.size.of[half] - kTarget) : score;
+      };
+      UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+        UNROLL for (int i = 0; i < 2; ++i) {
+          const float highest = fmaxf(level(scores[tile][i], 0), level(scores[tile][i + 2], 1));
+          const float factor = softmax[tile][i].raise_to(max_lanes<4, 32>(highest));
+          UNROLL for (FragmentC& step : sums[tile]) step[i] *= factor, step[i + 2] *= factor;
+        }
+      }
+    }
+    UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        scores[tile][i] = softmax[tile][i % 2].weight(scores[tile][i]);
+        softmax[tile][i % 2].sum += scores[tile][i];
+      }
+    }
+  }
+
+  DEVICE void add(const FragmentC (&weights)[kTiles], const Values& values, int slot,
+                  const ValueSurvey& survey, bool masked) {
+    const TileRows rows = values.rows(slot);
+    FragmentB factors[kTiles], finite_rows = {~0u, ~0u};
+    const auto set_factors = [&](const RowPair& scales) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const float scale = fminf(fmaxf(scales.of[half], -kLargestHalf), kLargestHalf);
+        UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+          const float* pair = &weights[tile][2 * half];
+          factors[tile][half] = transpose(Values::Product::pack(pair[0] * scale, pair[1] * scale));
+        }
+      }
+    };
+    if constexpr (!Values::kScaled) {
+      set_factors({1, 1});
+      UNROLL for (int half = 0; half < 2; ++half) {
+        if (masked) finite_rows[half] = transpose(survey.poison.of[half] == 0 ? ~0u : 0);
+      }
+    }
+    values.for_each_span([&](int span) {
+      if constexpr (Values::kScaled) set_factors(Values::scales(rows, span));
+      values.values(rows, span, [&](int step, const FragmentA& raw) {
+        const FragmentA fragment = {raw[0] & finite_rows[0], raw[1] & finite_rows[0], raw[2] & finite_rows[1],
+                                    raw[3] & finite_rows[1]};
+        UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+          Values::Product::accumulate(sums[tile][span * Values::kSpanSteps + step], fragment, factors[tile]);
+        }
+      });
+    });
+  }
+};
+
+template <int kTiles>
+DEVICE void mask_scores(FragmentC (&scores)[kTiles], const MmaParams& params, const BlockWork& work,
+                        const WarpRole& role, int first_key) {
+  const int g = fragment_g();
+  const int keys[2] = {first_key + (params.paired_tokens ? 2 * g : g),
+                       first_key + (params.paired_tokens ? 2 * g + 1 : g + 8)};
+  UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      int column =
+          work.first_column + role.first_column + min(8 * tile + 2 * fragment_t() + i, role.columns - 1);
+      // Keeps the compiler from hoisting each column's mask out of the key loop, where it would hold
+      // registers.
+      asm volatile("" : "+r"(column));
+      const RowMask mask(params.attention,
+                         query_row(params.attention, work.batch, work.first_head + role.head, column));
+      UNROLL for (int half = 0; half < 2; ++half) {
+        scores[tile][i + 2 * half] = mask.apply(scores[tile][i + 2 * half], mask.entry(keys[half]));
+      }
+    }
+  }
+}
+
+}  // namespace turbo_fattn

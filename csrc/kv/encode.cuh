@@ -1,0 +1,156 @@
+// Encodes a run of 128 values, of which each of 8 adjacent lanes holds 16.
+//
+// Every step is rounded on its own and in the CPU back end's order, so that both give the same bytes.
+#pragma once
+
+#include "kv/decode.cuh"
+#include "kv/rotation.cuh"
+
+namespace turbo_fattn {
+
+constexpr int kShare = 16;
+constexpr int kRunLanes = kRun / kShare;
+using Share = float[kShare];
+
+// Where a lane's share goes. A lane that is not `live` takes part in the shuffles and stores nothing.
+struct ShareTarget {
+  char* row;
+  int first;
+  bool live;
+};
+
+constexpr uint32_t kInfinityBits = 0x7f800000;
+
+template <int kLanes>
+DEVICE uint32_t largest_magnitude_bits(const Share& x) {
+  uint32_t largest = 0;
+  UNROLL for (const float value : x) largest = max(largest, magnitude_bits(value));
+  return max_lanes<1, kLanes>(largest);
+}
+
+DEVICE float run_length(const Share& x) {
+  float squares = 0;
+  UNROLL for (const float value : x) squares = __fadd_rn(squares, __fmul_rn(value, value));
+  return __fsqrt_rn(sum_lanes<1, kRunLanes>(squares));
+}
+
+// Stores a block's scale from the lane that holds its first value, and returns the status bits.
+DEVICE uint32_t store_scale(char* block, bool stores, float scale, bool finite) {
+  const uint16_t bits = finite ? to_half(fminf(fmaxf(scale, -kLargestHalf), kLargestHalf)) : 0x7fff;
+  if (stores) store_halfword(block, bits);
+  return !finite ? kStatusNonFinite : fabsf(scale) > kLargestHalf ? kStatusSaturated : 0;
+}
+
+// Packs bits kLowest to kLowest + kBits - 1 of each code, the first code lowest.
+template <int kBits, int kLowest = 0>
+DEVICE void store_codes(char* address, const uint32_t (&codes)[kShare], bool finite) {
+  constexpr int kPerHalfword = 16 / kBits;
+  UNROLL for (int halfword = 0; halfword < kBits; ++halfword) {
+    uint32_t bits = 0;
+    UNROLL for (int i = 0; i < kPerHalfword; ++i) {
+      bits += (codes[halfword * kPerHalfword + i] >> kLowest & ((1 << kBits) - 1)) << kBits * i;
+    }
+    store_halfword(address + 2 * halfword, finite ? bits : 0);
+  }
+}
+
+// The number of thresholds that are at most `value`. They are symmetric, so half of them are compared.
+template <Format kFormat>
+DEVICE uint32_t nearest_code(float value) {
+  constexpr int kMiddle = 1 << (FormatSpec<kFormat>::kBits - 1);
+  const bool negative = value < 0;
+  // A value on a threshold goes to the code above it, which for a negative one is towards zero.
+  const int magnitude = magnitude_bits(value) - negative;
+  uint32_t code = kMiddle;
+  UNROLL for (int above = kMiddle; above < 2 * kMiddle - 1; ++above) {
+    code +=
+        static_cast<uint32_t>(__float_as_int(FormatSpec<kFormat>::threshold(above)) - 1 - magnitude) >> 31;
+  }
+  return negative ? 2 * kMiddle - 1 - code : code;
+}
+
+template <Format kFormat>
+DEVICE uint32_t encode_turbo(Share& x, const ShareTarget& target) {
+  const uint32_t largest = largest_magnitude_bits<kRunLanes>(x);
+  const bool finite = largest < kInfinityBits;
+  if (__uint_as_float(largest) > 0x1p40f) {
+    // The squares could overflow. The norm saturates either way, so only the direction matters.
+    const float shrink = __fdiv_rn(0x1p30f, __uint_as_float(largest));
+    UNROLL for (float& value : x) value = __fmul_rn(value, shrink);
+  }
+  const float length = run_length(x);
+  const float inverse = length > kZeroLength ? __frcp_rn(length) : 0;
+  UNROLL for (float& value : x) value = __fmul_rn(value, inverse);
+  rotate(x);
+
+  const LaneCentroids<kFormat> centroids;
+  uint32_t codes[kShare];
+  UNROLL for (int i = 0; i < kShare; ++i) {
+    codes[i] = nearest_code<kFormat>(x[i]);
+    x[i] = centroids[codes[i]];
+  }
+  const float norm = __fdiv_rn(length, run_length(x));
+  if (!target.live) return 0;
+
+  const int index = target.first % kRun;
+  char* block = target.row + target.first / kRun * FormatSpec<kFormat>::kBlockBytes;
+  constexpr int kFieldBits = kFormat == kTurbo4 ? 4 : 2;
+  store_codes<kFieldBits>(block + kCodesOffset + index * kFieldBits / 8, codes, finite);
+  if constexpr (kFormat == kTurbo3) store_codes<1, 2>(block + kThirdBitsOffset + index / 8, codes, finite);
+  return store_scale(block, index == 0, norm, finite);
+}
+
+// q8_0 and q4_0, where two lanes share a block.
+template <Format kFormat>
+DEVICE uint32_t encode_ggml(const Share& x, const ShareTarget& target) {
+  const uint32_t largest = largest_magnitude_bits<2>(x);
+  const bool finite = largest < kInfinityBits, leads = lane_index() % 2 == 0;
+  float scale = __fdiv_rn(__uint_as_float(largest), 127);
+  if constexpr (kFormat == kQ4_0) {
+    float mine = 0;
+    UNROLL for (const float value : x) mine = fabsf(value) > fabsf(mine) ? value : mine;
+    const float other = __shfl_xor_sync(kAllLanes, mine, 1);
+    const float earlier = leads ? mine : other, later = leads ? other : mine;
+    scale = __fdiv_rn(fabsf(later) > fabsf(earlier) ? later : earlier, -8);
+  }
+  const float reciprocal = __frcp_rn(scale), inverse = isinf(reciprocal) ? 0 : reciprocal;
+
+  uint32_t codes[kShare];
+  UNROLL for (int i = 0; i < kShare; ++i) {
+    const float scaled = __fmul_rn(x[i], inverse);
+    if constexpr (kFormat == kQ8_0) {
+      codes[i] = static_cast<int>(roundf(scaled));
+    } else {
+      const uint32_t nibble = min(15, static_cast<int>(__fadd_rn(scaled, 8.5f)));
+      codes[i] = nibble | __shfl_xor_sync(kAllLanes, nibble, 1) << 4;
+    }
+  }
+  if (!target.live) return 0;
+
+  using Spec = FormatSpec<kFormat>;
+  char* block = target.row + target.first / Spec::kBlockValues * Spec::kBlockBytes;
+  if (leads || kFormat == kQ8_0) store_codes<8>(block + kCodesOffset + (leads ? 0 : kShare), codes, finite);
+  return store_scale(block, leads, scale, finite);
+}
+
+DEVICE uint32_t encode_plain(const Share& x, const ShareTarget& target, const RowTensor& tensor,
+                             bool saturate) {
+  if (!target.live) return 0;
+  const float limit = !saturate || tensor.format == kF32 ? INFINITY
+                      : tensor.format == kF16            ? kLargestHalf
+                                                         : kLargestBfloat;
+  uint32_t status = 0;
+  UNROLL for (int first = 0; first < kShare; first += 4) {
+    Quad quad;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float value = x[first + i];
+      const bool clamps = isfinite(value) && fabsf(value) > limit;
+      status |= clamps ? kStatusSaturated : isfinite(value) ? 0 : kStatusNonFinite;
+      quad[i] = clamps ? copysignf(limit, value) : value;
+    }
+    store_plain(tensor, target.row, target.first + first, quad);
+  }
+  return status;
+}
+
+}  // namespace turbo_fattn

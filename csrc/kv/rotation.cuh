@@ -1,0 +1,50 @@
+// Turbo's rotation of a run of 128 values, of which each of 128 / kCount adjacent lanes holds kCount.
+#pragma once
+
+#include "ptx/warp.cuh"
+#include "spec.cuh"
+
+namespace turbo_fattn {
+
+template <int kCount>
+DEVICE void flip_signs(float (&x)[kCount], uint64_t low_signs, uint64_t high_signs) {
+  const int first = lane_index() * kCount % kRun;
+  const uint32_t signs = (first < 64 ? low_signs : high_signs) >> first % 64;
+  UNROLL for (int i = 0; i < kCount; ++i) {
+    x[i] = __uint_as_float(__float_as_uint(x[i]) ^ (signs << (31 - i) & 0x80000000));
+  }
+}
+
+// The encoder's bytes depend on the order and rounding of these steps, which the CPU back end shares.
+template <int kCount>
+DEVICE void hadamard(float (&x)[kCount]) {
+  UNROLL for (int stride = 1; stride < kCount; stride *= 2) {
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      if (i & stride) continue;
+      const float low = x[i], high = x[i + stride];
+      x[i] = __fadd_rn(low, high);
+      x[i + stride] = __fsub_rn(low, high);
+    }
+  }
+  UNROLL for (int bit = 1; bit < kRun / kCount; bit *= 2) {
+    const float sign = lane_index() & bit ? -1.0f : 1.0f;
+    UNROLL for (float& value : x) value = fmaf(value, sign, __shfl_xor_sync(kAllLanes, value, bit));
+  }
+  UNROLL for (float& value : x) value = __fmul_rn(value, kHadamardScale);
+}
+
+template <int kCount>
+DEVICE void rotate(float (&x)[kCount]) {
+  flip_signs(x, kSignsBeforeLow, kSignsBeforeHigh);
+  hadamard(x);
+  flip_signs(x, kSignsAfterLow, kSignsAfterHigh);
+}
+
+template <int kCount>
+DEVICE void unrotate(float (&x)[kCount]) {
+  flip_signs(x, kSignsAfterLow, kSignsAfterHigh);
+  hadamard(x);
+  flip_signs(x, kSignsBeforeLow, kSignsBeforeHigh);
+}
+
+}  // namespace turbo_fattn

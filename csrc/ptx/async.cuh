@@ -1,0 +1,102 @@
+// Asynchronous copies, barriers and overlapped launches.
+#pragma once
+
+#include "ptx/warp.cuh"
+
+namespace turbo_fattn {
+
+extern __shared__ __align__(128) char shared_bytes[];
+
+template <class T = char>
+DEVICE T* shared_at(int offset) {
+  return reinterpret_cast<T*>(shared_bytes + offset);
+}
+
+DEVICE uint32_t shared_address(int offset) { return __cvta_generic_to_shared(shared_bytes) + offset; }
+
+// From sm_90 on a kernel may start before the previous one has ended, and must call this before it
+// touches global memory.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DEVICE void sync_threads_on(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Copies 16 bytes to shared memory. sm_75 has no asynchronous copy, so there it is done at once.
+DEVICE void copy_async(int destination, const char* source) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(destination)), "l"(source)
+               : "memory");
+#else
+  *shared_at<uint4>(destination) = __ldg(reinterpret_cast<const uint4*>(source));
+#endif
+}
+
+DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most this thread's latest kPending groups of copies are unfinished.
+template <int kPending>
+DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+#if __CUDA_ARCH__ >= 900
+
+// Orders this thread's ordinary accesses to shared memory before later bulk copies.
+DEVICE void fence_before_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void init_barrier(int barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+               : "memory");
+}
+
+DEVICE void arrive(int barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+DEVICE void arrive_expecting(int barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(bytes)
+               : "memory");
+}
+
+// Waits for the end of the phase with this parity. On a new barrier, parity 1 has already ended.
+DEVICE void await_phase(int barrier, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; "
+      "}" ::"r"(shared_address(barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+// Addresses and size are multiples of 16 bytes.
+DEVICE void copy_bulk(int destination, const char* source, uint32_t bytes, int barrier) {
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(destination)),
+               "l"(source), "r"(bytes), "r"(shared_address(barrier))
+               : "memory");
+}
+
+DEVICE void prefetch_bulk(const char* source, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
+#endif
+
+}  // namespace turbo_fattn

@@ -1,0 +1,114 @@
+// The CUDA runtime calls that Rust needs, behind types that take no CUDA header.
+#include <cuda_runtime.h>
+
+#include <cstring>
+
+#include "abi.h"
+
+namespace {
+
+// Built like every other kernel, so its attributes say which code a device would run.
+__global__ void probe() {}
+
+cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
+cudaEvent_t as_event(void* event) { return static_cast<cudaEvent_t>(event); }
+cudaGraphExec_t as_graph(void* executable) { return static_cast<cudaGraphExec_t>(executable); }
+
+}  // namespace
+
+const char* turbo_fattn_error_text(int32_t error) {
+  // A host that shares our runtime must not find this error later and take it for its own.
+  cudaGetLastError();
+  return cudaGetErrorString(static_cast<cudaError_t>(error));
+}
+
+int32_t turbo_fattn_device_count(int32_t* count) { return cudaGetDeviceCount(count); }
+int32_t turbo_fattn_get_device(int32_t* ordinal) { return cudaGetDevice(ordinal); }
+int32_t turbo_fattn_set_device(int32_t ordinal) { return cudaSetDevice(ordinal); }
+
+int32_t turbo_fattn_device_facts(int32_t ordinal, DeviceFacts* facts) {
+  cudaDeviceProp properties;
+  if (const cudaError_t error = cudaGetDeviceProperties(&properties, ordinal)) return error;
+  std::memcpy(facts->name, properties.name, sizeof facts->name);
+  facts->capability = 10 * properties.major + properties.minor;
+  facts->multiprocessors = properties.multiProcessorCount;
+  facts->shared_bytes_per_block = properties.sharedMemPerBlockOptin;
+  facts->shared_bytes_per_multiprocessor = properties.sharedMemPerMultiprocessor;
+
+  cudaFuncAttributes attributes;
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, probe);
+  facts->code_architecture = error ? 0 : attributes.ptxVersion;
+  if (error != cudaErrorNoKernelImageForDevice && error != cudaErrorInvalidDeviceFunction) return error;
+  cudaGetLastError();
+  return cudaSuccess;
+}
+
+int32_t turbo_fattn_locate(const void* pointer, int32_t* ordinal, int32_t* managed) {
+  cudaPointerAttributes attributes;
+  if (const cudaError_t error = cudaPointerGetAttributes(&attributes, pointer)) return error;
+  *managed = attributes.type == cudaMemoryTypeManaged;
+  *ordinal = *managed || attributes.type == cudaMemoryTypeDevice ? attributes.device : -1;
+  return cudaSuccess;
+}
+
+int32_t turbo_fattn_allow_shared_bytes(const void* kernel, int32_t bytes) {
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+}
+
+int32_t turbo_fattn_launch(const Launch* launch, const void* params, void* stream) {
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(launch->blocks_x, launch->blocks_y);
+  config.blockDim = dim3(launch->threads);
+  config.dynamicSmemBytes = launch->shared_bytes;
+  config.stream = as_stream(stream);
+  config.attrs = &overlap;
+  config.numAttrs = launch->overlaps ? 1 : 0;
+  void* arguments[] = {const_cast<void*>(params)};
+  return cudaLaunchKernelExC(&config, launch->kernel, arguments);
+}
+
+int32_t turbo_fattn_stream_create(void** stream) {
+  return cudaStreamCreateWithFlags(reinterpret_cast<cudaStream_t*>(stream), cudaStreamNonBlocking);
+}
+int32_t turbo_fattn_stream_destroy(void* stream) { return cudaStreamDestroy(as_stream(stream)); }
+int32_t turbo_fattn_stream_synchronize(void* stream) { return cudaStreamSynchronize(as_stream(stream)); }
+
+int32_t turbo_fattn_allocate(void** pointer, size_t bytes, void* stream) {
+  return cudaMallocAsync(pointer, bytes, as_stream(stream));
+}
+int32_t turbo_fattn_free(void* pointer, void* stream) { return cudaFreeAsync(pointer, as_stream(stream)); }
+int32_t turbo_fattn_zero(void* pointer, size_t bytes, void* stream) {
+  return cudaMemsetAsync(pointer, 0, bytes, as_stream(stream));
+}
+int32_t turbo_fattn_copy(void* destination, const void* source, size_t bytes, void* stream) {
+  return cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, as_stream(stream));
+}
+
+int32_t turbo_fattn_event_create(void** event) {
+  return cudaEventCreate(reinterpret_cast<cudaEvent_t*>(event));
+}
+int32_t turbo_fattn_event_destroy(void* event) { return cudaEventDestroy(as_event(event)); }
+int32_t turbo_fattn_event_record(void* event, void* stream) {
+  return cudaEventRecord(as_event(event), as_stream(stream));
+}
+int32_t turbo_fattn_event_milliseconds(void* start, void* end, float* milliseconds) {
+  return cudaEventElapsedTime(milliseconds, as_event(start), as_event(end));
+}
+
+int32_t turbo_fattn_capture_begin(void* stream) {
+  return cudaStreamBeginCapture(as_stream(stream), cudaStreamCaptureModeThreadLocal);
+}
+int32_t turbo_fattn_capture_end(void* stream, void** executable) {
+  cudaGraph_t graph;
+  if (const cudaError_t error = cudaStreamEndCapture(as_stream(stream), &graph)) return error;
+  const cudaError_t error = cudaGraphInstantiate(reinterpret_cast<cudaGraphExec_t*>(executable), graph);
+  cudaGraphDestroy(graph);
+  return error;
+}
+int32_t turbo_fattn_graph_launch(void* executable, void* stream) {
+  return cudaGraphLaunch(as_graph(executable), as_stream(stream));
+}
+int32_t turbo_fattn_graph_destroy(void* executable) { return cudaGraphExecDestroy(as_graph(executable)); }

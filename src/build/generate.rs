@@ -1,0 +1,146 @@
+//! Writes what follows from `spec`: a header of constants, the kernel instances, and Rust's table of them.
+
+use std::fmt::Write;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use half::f16;
+
+use super::options::Architecture;
+use crate::spec::kernels::{self, MMA_SHAPES, MmaShape};
+use crate::spec::turbo::{self, Codebook};
+use crate::spec::{Format, status};
+
+/// One compiled kernel: the C function that returns it, and its template arguments.
+struct Instance {
+    symbol: String,
+    kernel: String,
+}
+
+/// Returns the CUDA sources, the slowest to compile first.
+pub fn write_all(
+    folder: &Path,
+    pairs: &[(Format, Format)],
+    architectures: &[Architecture],
+) -> Result<Vec<PathBuf>> {
+    fs::create_dir_all(folder)?;
+    fs::write(folder.join("spec.cuh"), spec_header()?)?;
+
+    let mut sources = Vec::new();
+    let mut declarations = String::new();
+    let mut write_source = |name: String, header: &str, instances: &[Instance]| -> Result<String> {
+        let mut text = format!("#include \"{header}\"\nusing namespace turbo_fattn;\n");
+        for Instance { symbol, kernel } in instances {
+            writeln!(text, "extern \"C\" const void* {symbol}() {{ return (const void*){kernel}; }}")?;
+            writeln!(declarations, "    safe fn {symbol}() -> *const c_void;")?;
+        }
+        let path = folder.join(name);
+        fs::write(&path, text)?;
+        sources.push(path);
+        Ok(instances.iter().map(|instance| format!("Kernel::new({}), ", instance.symbol)).collect())
+    };
+
+    let (mut mma, mut vec, mut pair_list) = (String::new(), String::new(), String::new());
+    for &(key, value) in pairs {
+        let instances = MMA_SHAPES.map(|shape| mma_instance(key, value, shape));
+        let row = write_source(format!("mma_{key}_{value}.cu"), "attention/mma/kernel.cuh", &instances)?;
+        writeln!(mma, "    [{row}],")?;
+        write!(pair_list, "(Format::{key:?}, Format::{value:?}), ")?;
+    }
+    for key in Format::ALL {
+        let instances = Format::ALL.map(|value| Instance {
+            symbol: format!("turbo_fattn_vec_{key}_{value}"),
+            kernel: format!("attend_vec<k{key:?}, k{value:?}>"),
+        });
+        writeln!(vec, "    [{}],", write_source(format!("vec_{key}.cu"), "attention/vec.cuh", &instances)?)?;
+    }
+
+    let built_for = architectures.iter().map(Architecture::to_string).collect::<Vec<_>>().join(",");
+    let (pairs, shapes, formats) = (pairs.len(), MMA_SHAPES.len(), Format::ALL.len());
+    let table = format!(
+        "unsafe extern \"C\" {{\n{declarations}}}\n\
+         pub(super) const BUILT_FOR: &str = {built_for:?};\n\
+         pub(super) const MMA_PAIRS: [(Format, Format); {pairs}] = [{pair_list}];\n\
+         static MMA: [[Kernel; {shapes}]; {pairs}] = [\n{mma}];\n\
+         static VEC: [[Kernel; {formats}]; {formats}] = [\n{vec}];\n"
+    );
+    fs::write(folder.join("instances.rs"), table)?;
+    Ok(sources)
+}
+
+fn mma_instance(key: Format, value: Format, shape: MmaShape) -> Instance {
+    let MmaShape { key_dim, value_dim, column_tiles, registers } = shape;
+    Instance {
+        symbol: format!("turbo_fattn_mma_{key}_{value}_{key_dim}_{column_tiles}"),
+        kernel: format!(
+            "attend_mma<k{key:?}, k{value:?}, {key_dim}, {value_dim}, {column_tiles}, {registers}>"
+        ),
+    }
+}
+
+fn spec_header() -> Result<String> {
+    let mut text = String::from("#pragma once\n#include <cstdint>\nnamespace turbo_fattn {\n");
+    for (name, value) in [
+        ("Run", turbo::BLOCK),
+        ("TileKeys", kernels::TILE_KEYS),
+        ("TableEntryBytes", kernels::TABLE_ENTRY_BYTES),
+        ("VecColumns", kernels::VEC_COLUMNS),
+        ("VecWarpExtraBytes", kernels::VEC_WARP_EXTRA_BYTES),
+        ("MergeWarps", kernels::MERGE_WARPS),
+        ("MergeBatch", kernels::MERGE_BATCH),
+    ] {
+        writeln!(text, "constexpr int k{name} = {value};")?;
+    }
+    for (name, value) in [
+        ("Saturated", status::SATURATED),
+        ("NonFinite", status::NON_FINITE),
+        ("RowOutOfRange", status::ROW_OUT_OF_RANGE),
+    ] {
+        writeln!(text, "constexpr uint32_t kStatus{name} = {value};")?;
+    }
+    for (name, value) in [("HadamardScale", turbo::HADAMARD_SCALE), ("ZeroLength", turbo::ZERO_LENGTH)] {
+        writeln!(text, "constexpr float k{name} = {value:?}f;")?;
+    }
+    for (name, signs) in [("Before", turbo::SIGNS_BEFORE), ("After", turbo::SIGNS_AFTER)] {
+        let (low, high) = (signs as u64, (signs >> 64) as u64);
+        writeln!(text, "constexpr uint64_t kSigns{name}Low = {low:#x}, kSigns{name}High = {high:#x};")?;
+    }
+    let names = Format::ALL.map(|format| format!("k{format:?} = {}", format as i32));
+    writeln!(text, "enum Format {{ {} }};\ntemplate <Format> struct FormatSpec;", names.join(", "))?;
+    for format in Format::ALL {
+        let (values, bytes) = (format.block_values(), format.block_bytes());
+        writeln!(text, "template <> struct FormatSpec<k{format:?}> {{")?;
+        writeln!(text, "  static constexpr int kBlockValues = {values}, kBlockBytes = {bytes};")?;
+        if let Some(codebook) = format.codebook() {
+            write_codebook(&mut text, codebook)?;
+        }
+        writeln!(text, "}};")?;
+    }
+    Ok(text + "}\n")
+}
+
+fn write_codebook(text: &mut String, codebook: &Codebook) -> Result<()> {
+    writeln!(text, "  static constexpr int kBits = {};", codebook.bits)?;
+    writeln!(text, "  static constexpr float kHalfGain = {:?}f;", half_gain(codebook))?;
+    let centroids: Vec<_> = (0..codebook.levels()).map(|code| codebook.centroid(code)).collect();
+    let thresholds: Vec<_> = (0..codebook.levels() - 1).map(|code| codebook.threshold(code)).collect();
+    for (name, values) in [("centroid", centroids), ("threshold", thresholds)] {
+        let list: String = values.iter().map(|value| format!("{value:?}f, ")).collect();
+        writeln!(
+            text,
+            "  static __device__ float {name}(int code) {{ constexpr float all[] = {{{list}}}; return all[code]; }}"
+        )?;
+    }
+    Ok(())
+}
+
+/// The factor under which the centroids lose least by rounding to f16. Dividing it out again is free.
+fn half_gain(codebook: &Codebook) -> f32 {
+    let loss = |gain: f32| -> f32 {
+        let centroids = (0..codebook.levels()).map(|code| codebook.centroid(code));
+        centroids.map(|centroid| (f16::from_f32(centroid * gain).to_f32() / gain - centroid).powi(2)).sum()
+    };
+    let gains = (0..1 << 14).map(|step| 1.0 + step as f32 / 16384.0);
+    gains.min_by(|&a, &b| loss(a).total_cmp(&loss(b))).unwrap_or(1.0)
+}

@@ -1,0 +1,106 @@
+//! The machine's GPUs, and which one is current.
+
+use std::sync::{LazyLock, OnceLock};
+use std::{ffi::CStr, ptr};
+
+use super::{check, ffi, kernels};
+use crate::backend::Place;
+use crate::error::{Result, ensure, error};
+use crate::plan::Gpu;
+
+/// A cell for each GPU's facts, which are read on first use so that no other GPU gets a context.
+fn gpus() -> &'static Result<Vec<OnceLock<Gpu>>> {
+    static GPUS: LazyLock<Result<Vec<OnceLock<Gpu>>>> = LazyLock::new(|| {
+        let mut count = 0;
+        // SAFETY: `count` is valid for writes.
+        let code = unsafe { ffi::turbo_fattn_device_count(&mut count) };
+        check(code, "no GPU was found").map_err(|error| error!(NoDevice, "{error}"))?;
+        Ok((0..count).map(|_| OnceLock::new()).collect())
+    });
+    &GPUS
+}
+
+pub(crate) fn gpu(ordinal: usize) -> Result<&'static Gpu> {
+    let gpus = gpus().as_ref().map_err(Clone::clone)?;
+    let count = gpus.len();
+    let cell = gpus.get(ordinal).ok_or_else(|| error!(NoDevice, "device: no GPU {ordinal} among {count}"))?;
+    if let Some(gpu) = cell.get() {
+        return Ok(gpu);
+    }
+    let mut facts = ffi::DeviceFacts::default();
+    // SAFETY: `facts` is valid for writes.
+    let read =
+        || check(unsafe { ffi::turbo_fattn_device_facts(ordinal as i32, &mut facts) }, "querying the GPU");
+    on_device(ordinal, read)?;
+    let gpu = describe(&facts)?;
+    Ok(cell.get_or_init(|| gpu))
+}
+
+fn describe(facts: &ffi::DeviceFacts) -> Result<Gpu> {
+    let name =
+        CStr::from_bytes_until_nul(bytemuck::cast_slice(&facts.name)).unwrap_or_default().to_string_lossy();
+    ensure!(
+        facts.code_architecture != 0,
+        Unsupported,
+        "device: the {name} is sm_{0}, but this build has code for {1} only; rebuild with CUDAARCHS={0}",
+        facts.capability,
+        kernels::BUILT_FOR
+    );
+    Ok(Gpu {
+        name: name.into_owned(),
+        multiprocessors: facts.multiprocessors as usize,
+        shared_bytes_per_block: facts.shared_bytes_per_block as usize,
+        shared_bytes_per_multiprocessor: facts.shared_bytes_per_multiprocessor as usize,
+        architecture: facts.code_architecture as usize,
+        mma_pairs: &kernels::MMA_PAIRS,
+    })
+}
+
+pub(crate) fn current_device() -> Result<usize> {
+    gpus().as_ref().map_err(Clone::clone)?;
+    let mut ordinal = 0;
+    // SAFETY: `ordinal` is valid for writes.
+    check(unsafe { ffi::turbo_fattn_get_device(&mut ordinal) }, "finding the current GPU")?;
+    Ok(ordinal as usize)
+}
+
+/// Runs `work` with this GPU current, and leaves the thread's current GPU as it was.
+pub(super) fn on_device<T>(ordinal: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    // SAFETY: the runtime checks the ordinal.
+    let select =
+        |ordinal: usize| check(unsafe { ffi::turbo_fattn_set_device(ordinal as i32) }, "selecting a GPU");
+    let previous = current_device()?;
+    if previous == ordinal {
+        return work();
+    }
+    select(ordinal)?;
+    let result = work();
+    select(previous).and(result)
+}
+
+/// `None` is host memory, which is all there is without a GPU.
+pub(crate) fn locate(address: usize) -> Result<Option<Place>> {
+    if gpus().is_err() {
+        return Ok(None);
+    }
+    let (mut ordinal, mut managed) = (0, 0);
+    // SAFETY: the runtime only looks the address up, and the outputs are valid for writes.
+    let code =
+        unsafe { ffi::turbo_fattn_locate(ptr::without_provenance(address), &mut ordinal, &mut managed) };
+    check(code, "finding a pointer's device")?;
+    Ok(usize::try_from(ordinal).ok().map(|ordinal| Place { ordinal, managed: managed != 0 }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    #[test]
+    fn a_gpu_without_code_is_refused_with_both_architectures() {
+        let error = describe(&ffi::DeviceFacts { capability: 61, ..Default::default() }).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains("sm_61"), "{error}");
+        assert!(error.to_string().contains(kernels::BUILT_FOR), "{error}");
+    }
+}

@@ -1,0 +1,44 @@
+//! Kernel parameters that several operators share. Validation has bounded every count to 2^30.
+
+use std::ptr;
+
+use super::ffi;
+use crate::ops::View;
+
+pub(super) fn pointer<T>(address: usize) -> *mut T {
+    ptr::with_exposed_provenance_mut(address)
+}
+
+pub(super) fn optional_pointer<T>(view: Option<&View>) -> *mut T {
+    pointer(view.map_or(0, View::address))
+}
+
+pub(super) fn tensor(view: &View) -> ffi::RowTensor {
+    let [batch_stride, token_stride, head_stride] = view.layout.strides.map(|stride| stride as i64);
+    let (format, dim) = (view.layout.format as i32, view.layout.dim() as i32);
+    ffi::RowTensor { data: pointer(view.address()), batch_stride, token_stride, head_stride, format, dim }
+}
+
+/// The multiplier is the low word of the 33-bit reciprocal, rounded up.
+pub(super) fn divisor(value: usize) -> ffi::Divisor {
+    let shift = value.next_power_of_two().ilog2();
+    let multiplier = (1u64 << (32 + shift)) / value as u64 + 1;
+    ffi::Divisor { value: value as u32, multiplier: multiplier as u32, shift }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_divisor_divides_exactly() {
+        for value in (1..2000).chain([65_535, 65_537, (1 << 30) - 1, 1 << 30]) {
+            let ffi::Divisor { multiplier, shift, .. } = divisor(value);
+            let (value, largest) = (value as u64, i32::MAX as u64);
+            let last_multiple = largest / value * value;
+            for number in [0, 1, value - 1, value, value + 1, last_multiple - 1, last_multiple, largest] {
+                assert_eq!((((number * u64::from(multiplier)) >> 32) + number) >> shift, number / value);
+            }
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The kernels that get compiled, and the sizes that they and the planner agree on.
+
+use super::Format;
+
+/// Keys in a tile of the MMA path.
+pub const TILE_KEYS: usize = 16;
+/// Query columns in a tensor-core product.
+pub const TILE_COLUMNS: usize = 8;
+/// Bytes in an entry of a turbo table: one pair of f16 centroids for each lane.
+pub const TABLE_ENTRY_BYTES: usize = 128;
+/// Query columns that a block of the VEC path serves.
+pub const VEC_COLUMNS: usize = 4;
+/// Shared memory that a VEC warp needs beside its sums: 32 weights and a softmax state for each column.
+pub const VEC_WARP_EXTRA_BYTES: usize = 4 * 32 + 8 * VEC_COLUMNS;
+/// Most warps in a block of the merge kernel.
+pub const MERGE_WARPS: usize = 8;
+/// Splits that a warp of the merge kernel loads at once.
+pub const MERGE_BATCH: usize = 9;
+
+/// What an MMA kernel is compiled for besides its formats: the things that change its registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MmaShape {
+    /// The largest heads that it serves.
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// Tiles of query columns in each warp.
+    pub column_tiles: usize,
+    /// The most that a thread may use.
+    pub registers: usize,
+}
+
+const fn shape(key_dim: usize, value_dim: usize, column_tiles: usize, registers: usize) -> MmaShape {
+    MmaShape { key_dim, value_dim, column_tiles, registers }
+}
+
+/// Every MMA format pair gets each of these. They ascend by head size, then by columns.
+pub const MMA_SHAPES: [MmaShape; 6] = [
+    shape(128, 128, 1, 96),
+    shape(128, 128, 2, 168),
+    shape(128, 128, 4, 255),
+    shape(256, 256, 1, 168),
+    shape(256, 256, 2, 255),
+    shape(640, 512, 1, 255),
+];
+
+/// Whether an MMA kernel can be compiled for this side of a cache. f32 needs more than tensor cores give.
+pub const fn has_fragment_decoder(format: Format) -> bool {
+    !matches!(format, Format::F32)
+}
