@@ -24,13 +24,13 @@ constexpr uint32_t kInfinityBits = 0x7f800000;
 template <int kLanes>
 DEVICE uint32_t largest_magnitude_bits(const Share& x) {
   uint32_t largest = 0;
-  UNROLL for (const float value : x) largest = max(largest, magnitude_bits(value));
+  UNROLL for (int i = 0; i < kShare; ++i) largest = max(largest, magnitude_bits(x[i]));
   return max_lanes<1, kLanes>(largest);
 }
 
 DEVICE float run_length(const Share& x) {
   float squares = 0;
-  UNROLL for (const float value : x) squares = __fadd_rn(squares, __fmul_rn(value, value));
+  UNROLL for (int i = 0; i < kShare; ++i) squares = __fadd_rn(squares, __fmul_rn(x[i], x[i]));
   return __fsqrt_rn(sum_lanes<1, kRunLanes>(squares));
 }
 
@@ -76,11 +76,11 @@ DEVICE uint32_t encode_turbo(Share& x, const ShareTarget& target) {
   if (__uint_as_float(largest) > 0x1p40f) {
     // The squares could overflow. The norm saturates either way, so only the direction matters.
     const float shrink = __fdiv_rn(0x1p30f, __uint_as_float(largest));
-    UNROLL for (float& value : x) value = __fmul_rn(value, shrink);
+    UNROLL for (int i = 0; i < kShare; ++i) x[i] = __fmul_rn(x[i], shrink);
   }
   const float length = run_length(x);
   const float inverse = length > kZeroLength ? __frcp_rn(length) : 0;
-  UNROLL for (float& value : x) value = __fmul_rn(value, inverse);
+  UNROLL for (int i = 0; i < kShare; ++i) x[i] = __fmul_rn(x[i], inverse);
   rotate(x);
 
   const LaneCentroids<kFormat> centroids;
@@ -108,7 +108,7 @@ DEVICE uint32_t encode_ggml(const Share& x, const ShareTarget& target) {
   float scale = __fdiv_rn(__uint_as_float(largest), 127);
   if constexpr (kFormat == kQ4_0) {
     float mine = 0;
-    UNROLL for (const float value : x) mine = fabsf(value) > fabsf(mine) ? value : mine;
+    UNROLL for (int i = 0; i < kShare; ++i) mine = fabsf(x[i]) > fabsf(mine) ? x[i] : mine;
     const float other = __shfl_xor_sync(kAllLanes, mine, 1);
     const float earlier = leads ? mine : other, later = leads ? other : mine;
     scale = __fdiv_rn(fabsf(later) > fabsf(earlier) ? later : earlier, -8);

@@ -15,22 +15,26 @@ DEVICE void flip_signs(float (&x)[kCount], uint64_t low_signs, uint64_t high_sig
   }
 }
 
+template <int kStride, int kCount>
+DEVICE void butterflies(float (&x)[kCount]) {
+  UNROLL for (int pair = 0; pair < kCount / 2; ++pair) {
+    const int i = pair / kStride * 2 * kStride + pair % kStride;
+    const float low = x[i], high = x[i + kStride];
+    x[i] = __fadd_rn(low, high);
+    x[i + kStride] = __fsub_rn(low, high);
+  }
+  if constexpr (2 * kStride < kCount) butterflies<2 * kStride>(x);
+}
+
 // The encoder's bytes depend on the order and rounding of these steps, which the CPU back end shares.
 template <int kCount>
 DEVICE void hadamard(float (&x)[kCount]) {
-  UNROLL for (int stride = 1; stride < kCount; stride *= 2) {
-    UNROLL for (int i = 0; i < kCount; ++i) {
-      if (i & stride) continue;
-      const float low = x[i], high = x[i + stride];
-      x[i] = __fadd_rn(low, high);
-      x[i + stride] = __fsub_rn(low, high);
-    }
-  }
+  butterflies<1>(x);
   UNROLL for (int bit = 1; bit < kRun / kCount; bit *= 2) {
     const float sign = lane_index() & bit ? -1.0f : 1.0f;
-    UNROLL for (float& value : x) value = fmaf(value, sign, __shfl_xor_sync(kAllLanes, value, bit));
+    UNROLL for (int i = 0; i < kCount; ++i) x[i] = fmaf(x[i], sign, __shfl_xor_sync(kAllLanes, x[i], bit));
   }
-  UNROLL for (float& value : x) value = __fmul_rn(value, kHadamardScale);
+  UNROLL for (int i = 0; i < kCount; ++i) x[i] = __fmul_rn(x[i], kHadamardScale);
 }
 
 template <int kCount>

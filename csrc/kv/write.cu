@@ -4,16 +4,21 @@
 
 namespace turbo_fattn {
 
-DEVICE Quad& quad_of(Share& x, int quad) { return reinterpret_cast<Quad*>(x)[quad]; }
+template <class Load>
+DEVICE void load_quads(Share& x, Load load) {
+  UNROLL for (int first = 0; first < kShare; first += 4) {
+    Quad quad;
+    load(quad, first);
+    UNROLL for (int i = 0; i < 4; ++i) x[first + i] = quad[i];
+  }
+}
 
 template <Format kFormat>
 DEVICE void load_quantised(Share& x, const RowTensor& source, const char* row, int first) {
   const LaneCentroids<kFormat> centroids;
   // Lanes past the row's end decode its start, since they must join the shuffles. Nothing stores those.
   const int start = kIsTurbo<kFormat> || first < source.dim ? first : 0;
-  UNROLL for (int quad = 0; quad < kShare / 4; ++quad) {
-    decode_quad<kFormat>(quad_of(x, quad), row, start + 4 * quad, centroids);
-  }
+  load_quads(x, [&](Quad& quad, int offset) { decode_quad<kFormat>(quad, row, start + offset, centroids); });
 }
 
 DEVICE void load_share(Share& x, const RowTensor& source, const char* row, int first) {
@@ -33,9 +38,7 @@ DEVICE void load_share(Share& x, const RowTensor& source, const char* row, int f
       UNROLL for (int quad = 0; quad < kShare / 4; ++quad) {
         bits[quad] = load_plain_bits(source, row, first + 4 * quad);
       }
-      UNROLL for (int quad = 0; quad < kShare / 4; ++quad) {
-        widen_plain(quad_of(x, quad), source.format, bits[quad]);
-      }
+      load_quads(x, [&](Quad& quad, int offset) { widen_plain(quad, source.format, bits[offset / 4]); });
   }
 }
 

@@ -109,7 +109,10 @@ impl<'a> Attention<'a> {
     }
 
     pub(crate) fn checked_settings(&self) -> Result<&'a Settings> {
-        self.settings.map_or_else(|| Settings::from_env(), |settings| settings.check().map(|()| settings))
+        match self.settings {
+            Some(settings) => settings.check().map(|()| settings),
+            None => Settings::from_env(),
+        }
     }
 
     pub(crate) fn check(&self, out: Tensor<'_>) -> Result<CheckedAttention> {

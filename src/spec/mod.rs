@@ -28,7 +28,7 @@ pub mod limits {
 pub mod status {
     /// A block's scale or an f16 value passed 65504 and was stored as that.
     pub const SATURATED: u32 = 1;
-    /// A source row held a NaN or an infinity. Queries that see that row give NaN.
+    /// A source row held a NaN or an infinity. It is stored as not finite, for the queries that see it.
     pub const NON_FINITE: u32 = 2;
     /// A row index was past the cache's end. That row was not written.
     pub const ROW_OUT_OF_RANGE: u32 = 4;
