@@ -58,6 +58,8 @@ typedef struct {
   AttentionParams attention;
   TileSide k, v;
   int32_t heads, teams, slots;
+  /** How many tiles the copies run ahead of the arithmetic. Less than `slots`. */
+  int32_t lead;
   Divisor column_groups, team_warps;
   /** Whether fragment rows g and g + 8 hold tokens 2g and 2g + 1, to avoid bank conflicts. */
   int32_t paired_tokens;

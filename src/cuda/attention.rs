@@ -96,6 +96,7 @@ fn mma_params(problem: &CheckedAttention, plan: &MmaPlan, attention: ffi::Attent
         v: side(&problem.v, memory.v),
         heads: layout.heads as i32,
         teams: layout.teams as i32,
+        lead: plan.lead as i32,
         slots: layout.slots as i32,
         column_groups: divisor(layout.column_groups),
         team_warps: divisor(layout.heads * layout.column_groups),

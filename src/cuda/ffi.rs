@@ -107,6 +107,7 @@ pub struct MmaParams {
     pub heads: i32,
     pub teams: i32,
     pub slots: i32,
+    pub lead: i32,
     pub column_groups: Divisor,
     pub team_warps: Divisor,
     #[doc = " Whether fragment rows g and g + 8 hold tokens 2g and 2g + 1, to avoid bank conflicts."]

@@ -40,7 +40,7 @@ __global__ void __maxnreg__(kRegisters) attend_mma(const __grid_constant__ MmaPa
   __syncthreads();
   const int tiles = schedule.start();
 #pragma unroll 1
-  for (int slot = 1; slot < params.slots - 1; ++slot) {
+  for (int slot = 1; slot < params.lead; ++slot) {
     ring.fill(slot, slot < tiles, [&] { return schedule[slot].first_key; });
   }
 
@@ -50,7 +50,7 @@ __global__ void __maxnreg__(kRegisters) attend_mma(const __grid_constant__ MmaPa
       params.v_table, ring.source(true).rows(role.head, params.paired_tokens), attention.v.dim);
   Accumulator<kValue, kValueDim, kTiles> accumulator;
   for (int index = 0; index < tiles; ++index) {
-    const int ahead = index + params.slots - 1;
+    const int ahead = index + params.lead;
     const int slot = ring.acquire(ahead < tiles, [&] { return schedule[ahead].first_key; });
     const auto [first_key, masked] = schedule[index];
     if (role.columns > 0) {

@@ -65,7 +65,10 @@ class RingBase {
  protected:
   DEVICE int slot_index(int slot) const { return slot * params_.teams + role_.team; }
   DEVICE int slot_offset(int slot) const { return params_.ring + slot_index(slot) * params_.slot_bytes; }
-  DEVICE int previous_slot() const { return (slot_ == 0 ? params_.slots : slot_) - 1; }
+  DEVICE int spent_slot() const {
+    const int slot = slot_ + params_.lead;
+    return slot < params_.slots ? slot : slot - params_.slots;
+  }
   DEVICE Segment segment(bool values, int slot, int first_key, int copy) const {
     const int keys = min(kTileKeys, params_.attention.keys - first_key);
     return source(values).segment(slot_offset(slot), first_key, keys, copy);
@@ -122,9 +125,10 @@ class Ring : public RingBase {
   template <class FirstKey>
   DEVICE int acquire(bool wanted, FirstKey first_key) {
     if (take_turn() && wanted) {
-      const Segment mine = lane_segment(previous_slot(), first_key());
-      await_phase(empty_barrier(slot_index(previous_slot())), parity_ ^ (slot_ == 0));
-      copy(previous_slot(), mine);
+      const int slot = spent_slot();
+      const Segment mine = lane_segment(slot, first_key());
+      await_phase(empty_barrier(slot_index(slot)), parity_ ^ (slot > slot_));
+      copy(slot, mine);
     }
     await_phase(full_barrier(slot_index(slot_)), parity_);
     return slot_offset(slot_);
@@ -190,9 +194,9 @@ class Ring : public RingBase {
   template <class FirstKey>
   DEVICE int acquire(bool wanted, FirstKey first_key) const {
     // The instruction takes only a constant. Waiting for more than is needed is safe.
-    if (params_.slots == 2) {
+    if (params_.lead == 1) {
       await_copies<0>();
-    } else if (params_.slots == 3) {
+    } else if (params_.lead == 2) {
       await_copies<1>();
     } else {
       await_copies<2>();
@@ -202,7 +206,7 @@ class Ring : public RingBase {
     } else {
       sync_threads_on(1 + role_.team, 32 * params_.team_warps.value);
     }
-    fill(previous_slot(), wanted, first_key);
+    fill(spent_slot(), wanted, first_key);
     return slot_offset(slot_);
   }
 

@@ -24,6 +24,7 @@ pub(crate) struct MmaPlan {
     pub shape: usize,
     pub layout: MmaLayout,
     pub memory: SharedMemory,
+    pub lead: usize,
     pub early_tiles: usize,
 }
 
@@ -50,8 +51,10 @@ pub(super) fn plan(request: &Request<'_>, forced: Option<MmaLayout>) -> Result<(
         let more_than_half = request.gpu.shared_bytes_per_multiprocessor / 2;
         grid.shared_bytes = grid.shared_bytes.max(more_than_half.min(request.shared_bytes));
     }
+    let lag: usize = std::env::var("LAG").map_or(2, |text| text.parse().unwrap());
+    let lead = layout.slots.saturating_sub(lag).max(1);
     let early_tiles = std::env::var("EARLY").map_or(2, |text| text.parse().unwrap());
-    Ok((Kernel::Mma(MmaPlan { pair, shape, layout, memory, early_tiles }), grid))
+    Ok((Kernel::Mma(MmaPlan { pair, shape, layout, memory, lead, early_tiles }), grid))
 }
 
 fn check_formats(request: &Request<'_>) -> Result<usize> {
