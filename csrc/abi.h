@@ -18,18 +18,21 @@ typedef struct {
   char* data;
   int64_t batch_stride, token_stride, head_stride;
   int32_t format, dim;
+  /** Whether plain rows are whole groups of four values, each aligned to its size. */
+  int32_t aligned_quads;
 } RowTensor;
 
 typedef struct {
   RowTensor q, k, v, out, mask;
   const float* sinks;
-  /** [row][split][partial_dim] and [row][split][2]; unused with one split. */
-  float *partial_values, *partial_states;
-  int32_t partial_dim;
-  int32_t keys, kv_heads;
+  /** The workspace, with an entry for each column and split; unused with one split. */
+  void *partial_values, *partial_states;
+  /** Runs of 128 values in a row of V. */
+  int32_t value_runs;
+  int32_t keys;
   /** Query rows that share a KV head: queries times `group`. */
-  int32_t columns;
-  Divisor queries, q_heads, group, splits;
+  Divisor columns;
+  Divisor kv_heads, group, splits;
   /** A block's index counts column blocks first, then head blocks, splits and batch entries. */
   Divisor column_blocks, head_blocks;
   float scale, softcap;
@@ -57,19 +60,22 @@ typedef struct {
 typedef struct {
   AttentionParams attention;
   TileSide k, v;
-  int32_t heads, teams, slots;
+  int32_t heads, slots;
   /** How many tiles the copies run ahead of the arithmetic. Less than `slots`. */
   int32_t lead;
-  Divisor column_groups, team_warps;
+  Divisor teams, column_groups, team_warps;
   /** Whether fragment rows g and g + 8 hold tokens 2g and 2g + 1, to avoid bank conflicts. */
   int32_t paired_tokens;
-  /** Tiles of each team that are fetched into the L2 cache before the previous kernel has ended. */
+  /** Tiles of each team that are fetched into the L2 cache before the previous kernel has ended. At least 1.
+   */
   int32_t early_tiles;
   /** How many of a team's tiles have a mask summary. */
   int32_t summarised_turns;
   /** Byte offsets in shared memory. */
   int32_t k_table, v_table, barriers, list_lengths, summaries, ring;
   int32_t query_rows, query_scales, result_rows, result_states;
+  /** The most columns that one warp has. */
+  int32_t warp_columns;
   int32_t slot_bytes, query_pitch, result_pitch;
 } MmaParams;
 
@@ -79,6 +85,8 @@ typedef struct {
   RowTensor source, destination;
   Divisor runs_per_row, heads;
   int32_t runs, capacity;
+  /** The destination's sizes, and whether its runs are whole 16-byte words. */
+  int32_t run_bytes, row_bytes, aligned_runs;
   RunRotation rotation;
 } WriteSide;
 
@@ -110,7 +118,8 @@ typedef struct {
   int32_t overlaps;
 } Launch;
 
-const void* turbo_fattn_merge_kernel(void);
+const void* turbo_fattn_merge_f32_kernel(void);
+const void* turbo_fattn_merge_f16_kernel(void);
 const void* turbo_fattn_write_kernel(void);
 const void* turbo_fattn_read_kernel(void);
 

@@ -1,41 +1,76 @@
-// Merges the splits of an attention call. A block takes one run of 128 values of one query row.
+// Merges the splits of an attention call. A block takes one run of one column, and a warp a range of splits.
 #include "attention/epilogue.cuh"
 #include "ptx/async.cuh"
 
 namespace turbo_fattn {
 
+// The loads of kBatch splits are in flight together, and lane i weighs the i-th.
+template <Format kStored, int kBatch>
+DEVICE void merge_batch(Partial& merged, const RunPartials<kStored>& partials, int count) {
+  float4 stored = {Softmax{}.reference, 0, 0, 0};
+  if (lane_index() < min(count, kBatch))
+    stored = reinterpret_cast<const float4*>(partials.states)[lane_index()];
+  typename RunPartials<kStored>::Values bits[kBatch] = {};
+  UNROLL for (int split = 0; split < kBatch; ++split) {
+    if (split < count) bits[split] = partials.values[32 * split];
+  }
+  const float factor = merged.softmax.raise_to(max_lanes<1, 32>(stored.x));
+  const float weight = merged.softmax.weight(stored.x), unit_weight = weight * stored.z;
+  merged.softmax.sum += sum_lanes<1, 32>(weight * stored.y);
+  UNROLL for (float& value : merged.values) value *= factor;
+  UNROLL for (int split = 0; split < kBatch; ++split) {
+    const float split_weight = __shfl_sync(kAllLanes, unit_weight, split);
+    Quad values;
+    if constexpr (kStored == kF32) {
+      widen_plain(values, kF32, bits[split]);
+    } else {
+      widen_plain(values, kF16, {bits[split].x, bits[split].y, 0, 0});
+    }
+    UNROLL for (int i = 0; i < 4; ++i) merged.values[i] += split_weight * values[i];
+  }
+}
+
 // Few registers, so that these blocks can wait on a multiprocessor that the main kernel still occupies.
+template <Format kStored, int kBatch>
 __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams params) {
   __shared__ Softmax warp_states[kMergeWarps];
   __shared__ float4 warp_values[kMergeWarps][32];
-
-  int index = blockIdx.x;
-  QueryRow row;
-  row.head = take_coordinate(index, params.q_heads);
-  row.query = take_coordinate(index, params.queries);
-  row.batch = index;
-  const int warp = warp_index(), warps = warp_count(), lane = lane_index();
-  const int first = blockIdx.y * kRun + 4 * lane, first_stored = min(first, params.partial_dim - 4);
-  const int count = (params.splits.value - warp + warps - 1) / warps;
-  const RowPartials partials(params, row);
-
   allow_next_kernel();
+
+  Column column = {static_cast<int>(blockIdx.x)};
+  column.index = take_coordinate(column.batch, params.columns);
+  column.kv_head = take_coordinate(column.batch, params.kv_heads);
+  const int warp = warp_index(), warps = warp_count(), lane = lane_index();
+  const int share = (params.splits.value + warps - 1) / warps, first = blockIdx.y * kRun + 4 * lane;
+  int count = min(share, static_cast<int>(params.splits.value) - warp * share);
+  RunPartials<kStored> partials(params, column, blockIdx.y, warp * share);
+  const QueryRow row = column.row(params);
+  char* quad = row.in(params.out, first);
+  pin(count), pin(partials.states), pin(partials.values), pin(quad);
+
   await_previous_kernel();
-  Partial result = merge_partials<kMergeBatch>(
-      count, [&](int part) { return partials.state(warp + part * warps); },
-      [&](int part) { return partials.values(warp + part * warps, first_stored); });
+  Partial result;
+#pragma unroll 1
+  for (; count > 0; count -= kBatch, partials.states += kBatch, partials.values += 32 * kBatch) {
+    merge_batch<kStored, kBatch>(result, partials, count);
+  }
   if (warps > 1) {
     if (lane == 0) warp_states[warp] = result.softmax;
     warp_values[warp][lane] = as_float4(result.values);
     __syncthreads();
     if (warp != 0) return;
     result = merge_partials<kMergeWarps>(
-        warps, [&](int part) { return warp_states[part]; },
+        kMergeWarps, [&](int part) { return warp_states[part]; },
         [&](int part) { return warp_values[part][lane]; });
   }
-  write_output(params, row, first, result);
+  write_output(params, row.head, quad, first, result);
 }
 
 }  // namespace turbo_fattn
 
-const void* turbo_fattn_merge_kernel() { return reinterpret_cast<const void*>(turbo_fattn::merge); }
+using namespace turbo_fattn;
+
+const void* turbo_fattn_merge_f32_kernel() {
+  return reinterpret_cast<const void*>(merge<kF32, kMergeBatch / 2>);
+}
+const void* turbo_fattn_merge_f16_kernel() { return reinterpret_cast<const void*>(merge<kF16, kMergeBatch>); }

@@ -31,31 +31,39 @@ struct Partial {
   Quad values = {};
 };
 
-// Merges `count` partial results, given the state and this lane's values of each. The loads of kBatch
-// parts are in flight together.
-template <int kBatch, class StateAt, class ValuesAt>
+// Merges `count` partial results in shared memory, given the state and this lane's values of each.
+template <int kUnrolled, class StateAt, class ValuesAt>
 DEVICE Partial merge_partials(int count, StateAt state_at, ValuesAt values_at) {
-  constexpr int kLanes = kBatch <= 2 ? 2 : kBatch <= 4 ? 4 : kBatch <= 8 ? 8 : 16;
-  const int mine = lane_index() % kLanes;
   Partial merged;
-#pragma unroll 1
-  for (int first = 0; first < count; first += kBatch) {
-    Softmax state;
-    if (mine < kBatch && first + mine < count) state = state_at(first + mine);
-    Quad values[kBatch] = {};
-    UNROLL for (int part = 0; part < kBatch; ++part) {
-      if (first + part < count) copy_quad(values[part], values_at(first + part));
-    }
-    const float factor = merged.softmax.raise_to(max_lanes<1, kLanes>(state.reference));
+#pragma unroll kUnrolled
+  for (int part = 0; part < count; ++part) {
+    merged.softmax.reference = fmaxf(merged.softmax.reference, state_at(part).reference);
+  }
+#pragma unroll kUnrolled
+  for (int part = 0; part < count; ++part) {
+    const Softmax state = state_at(part);
     const float weight = merged.softmax.weight(state.reference);
-    merged.softmax.sum += sum_lanes<1, kLanes>(weight * state.sum);
-    UNROLL for (float& value : merged.values) value *= factor;
-    UNROLL for (int part = 0; part < kBatch; ++part) {
-      const float part_weight = __shfl_sync(kAllLanes, weight, part);
-      UNROLL for (int i = 0; i < 4; ++i) merged.values[i] += part_weight * values[part][i];
-    }
+    Quad values;
+    copy_quad(values, values_at(part));
+    merged.softmax.sum += weight * state.sum;
+    UNROLL for (int i = 0; i < 4; ++i) merged.values[i] += weight * values[i];
   }
   return merged;
+}
+
+// A power of two that brings a row's largest magnitude near 2^12, so that the row keeps its precision in f16.
+struct HalfRange {
+  float gain, unit;
+
+  DEVICE explicit HalfRange(uint32_t largest_magnitude_bits) {
+    const uint32_t exponent = max(largest_magnitude_bits >> 23, 40u) - 12;
+    gain = __uint_as_float((254 - exponent) << 23);
+    unit = __uint_as_float(exponent << 23);
+  }
+};
+
+DEVICE uint32_t largest_magnitude_bits(const Quad& x) {
+  return magnitude_bits(fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))));
 }
 
 }  // namespace turbo_fattn

@@ -124,11 +124,11 @@ DEVICE void vec_accumulate(const VecRows<kFormat>& values, const VecMemory& memo
 template <Format kKey, Format kValue>
 __global__ void __maxnreg__(128) attend_vec(const __grid_constant__ AttentionParams params) {
   const BlockWork work(params, 1, kVecColumns, kVecKeys);
-  const VecMemory memory{(params.k.dim + kRun - 1) / kRun, (params.v.dim + kRun - 1) / kRun};
+  const VecMemory memory{(params.k.dim + kRun - 1) / kRun, params.value_runs};
   const int warp = warp_index(), warps = warp_count(), lane = lane_index();
   // Columns past the end repeat the last one and are not written.
-  const auto row_of = [&](int column) {
-    return query_row(params, work.batch, work.first_head, work.first_column + min(column, work.columns - 1));
+  const auto column_at = [&](int column) {
+    return Column{work.batch, work.first_head, work.first_column + min(column, work.columns - 1)};
   };
   for (int item = 0; item < memory.value_runs * kVecColumns; ++item) {
     memory.sums(warp, item / kVecColumns, item % kVecColumns) = {};
@@ -138,14 +138,14 @@ __global__ void __maxnreg__(128) attend_vec(const __grid_constant__ AttentionPar
 
   for (int item = warp; item < memory.key_runs * kVecColumns; item += warps) {
     const int run = item / kVecColumns, column = item % kVecColumns;
-    const QueryRow row = row_of(column);
-    const char* source = row_at(params.q, row.batch, row.query, row.head);
+    const int first = run * kRun + 4 * lane;
+    const char* quad = column_at(column).row(params).in(params.q, first);
     Quad query;
-    widen_plain(query, params.q.format, load_plain_bits(params.q, source, run * kRun + 4 * lane));
+    widen_plain(query, params.q.format, load_plain_bits(params.q, quad, first));
     if (kIsTurbo<kKey> && params.rotate_query) rotate(query);
     memory.query(run, column) = as_float4(query);
   }
-  const RowMask mask(params, row_of(lane % kVecColumns));
+  const RowMask mask(params, column_at(lane % kVecColumns).row(params));
   const auto entry_of = [&](int tile) { return mask.entry(work.first_key_of(tile) + lane / kVecColumns); };
   float next_entry = entry_of(warp);
   __syncthreads();
@@ -176,10 +176,10 @@ __global__ void __maxnreg__(128) attend_vec(const __grid_constant__ AttentionPar
   for (int item = warp; item < memory.value_runs * kVecColumns; item += warps) {
     const int run = item / kVecColumns, column = item % kVecColumns;
     if (column >= work.columns) continue;
-    const Partial result = merge_partials<4>(
+    const Partial result = merge_partials<2>(
         warps, [&](int part) { return memory.states(part)[column]; },
         [&](int part) { return memory.sums(part, run, column); });
-    write_result(params, row_of(column), work.split, run * kRun + 4 * lane, result);
+    write_result<kF32>(params, column_at(column), run, work.split, result);
   }
 }
 

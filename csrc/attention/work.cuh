@@ -1,19 +1,29 @@
 // Which queries and keys a thread block serves.
 #pragma once
 
-#include "kv/addressing.cuh"
+#include "kv/plain.cuh"
 
 namespace turbo_fattn {
 
 struct QueryRow {
   int batch, query, head;
+
+  // The address of value `first` of this row of a plain tensor.
+  DEVICE char* in(const RowTensor& tensor, int first) const {
+    return row_at(tensor, batch, query, head) + first * value_bytes(tensor.format);
+  }
 };
 
 // The query rows that read one KV head are its columns: first by query head, then by query token.
-DEVICE QueryRow query_row(const AttentionParams& params, int batch, int kv_head, int column) {
-  const int head = kv_head * params.group.value + take_coordinate(column, params.group);
-  return {batch, column, head};
-}
+struct Column {
+  int batch, kv_head, index;
+
+  DEVICE QueryRow row(const AttentionParams& params) const {
+    int query = index;
+    const int head = kv_head * params.group.value + take_coordinate(query, params.group);
+    return {batch, query, head};
+  }
+};
 
 struct KeyRange {
   int start, end;
@@ -39,8 +49,8 @@ struct BlockWork {
     first_head = take_coordinate(index, params.head_blocks) * block_heads;
     split = take_coordinate(index, params.splits);
     batch = index;
-    heads = min(block_heads, params.kv_heads - first_head);
-    columns = min(block_columns, params.columns - first_column);
+    heads = min(block_heads, int(params.kv_heads.value) - first_head);
+    columns = min(block_columns, int(params.columns.value) - first_column);
     first_query = divide(first_column, params.group);
     last_query = divide(first_column + columns - 1, params.group);
 

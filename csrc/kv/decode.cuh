@@ -15,16 +15,17 @@ constexpr bool kIsPlain = FormatSpec<kFormat>::kBlockValues == 1;
 template <Format kFormat>
 constexpr bool kIsTurbo = FormatSpec<kFormat>::kBlockValues == kRun;
 
-// The centroids of a turbo format, one in each lane, so that a shuffle looks one up.
+// A value for each code of a turbo format, one in each lane, so that a shuffle looks one up.
 template <Format kFormat>
-class LaneCentroids {
+class LaneTable {
  public:
-  DEVICE LaneCentroids() {
+  template <class ValueOf>
+  DEVICE explicit LaneTable(ValueOf value_of) {
     if constexpr (kIsTurbo<kFormat>) {
       constexpr int kLevels = 1 << FormatSpec<kFormat>::kBits;
       UNROLL for (int code = 0; code < kLevels; ++code) {
-        const float centroid = FormatSpec<kFormat>::centroid(code);
-        mine_ = lane_index() % kLevels == code ? centroid : mine_;
+        const float value = value_of(FormatSpec<kFormat>{}, code);
+        mine_ = lane_index() % kLevels == code ? value : mine_;
       }
     }
   }
@@ -34,6 +35,11 @@ class LaneCentroids {
 
  private:
   float mine_ = 0;
+};
+
+template <Format kFormat>
+struct LaneCentroids : LaneTable<kFormat> {
+  DEVICE LaneCentroids() : LaneTable<kFormat>([](auto spec, int code) { return spec.centroid(code); }) {}
 };
 
 // The whole warp must call. `first` is a multiple of 4 within the stored row, and plain rows are aligned

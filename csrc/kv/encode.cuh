@@ -12,12 +12,8 @@ constexpr int kShare = 16;
 constexpr int kRunLanes = kRun / kShare;
 using Share = float[kShare];
 
-// Where a lane's share goes. A lane that is not `live` takes part in the shuffles and stores nothing.
-struct ShareTarget {
-  char* row;
-  int first;
-  bool live;
-};
+// The encoders take where the run goes, and return status bits.
+DEVICE int share_start() { return lane_index() % kRunLanes * kShare; }
 
 constexpr uint32_t kInfinityBits = 0x7f800000;
 
@@ -54,55 +50,54 @@ DEVICE void store_codes(char* address, const uint32_t (&codes)[kShare], bool fin
   }
 }
 
-// The number of thresholds that are at most `value`. They are symmetric, so half of them are compared.
+// The number of thresholds that are at most `value`, by bisection.
 template <Format kFormat>
-DEVICE uint32_t nearest_code(float value) {
-  constexpr int kMiddle = 1 << (FormatSpec<kFormat>::kBits - 1);
-  const bool negative = value < 0;
-  // A value on a threshold goes to the code above it, which for a negative one is towards zero.
-  const int magnitude = magnitude_bits(value) - negative;
-  uint32_t code = kMiddle;
-  UNROLL for (int above = kMiddle; above < 2 * kMiddle - 1; ++above) {
-    code +=
-        static_cast<uint32_t>(__float_as_int(FormatSpec<kFormat>::threshold(above)) - 1 - magnitude) >> 31;
+DEVICE uint32_t nearest_code(float value, const LaneTable<kFormat>& least_values) {
+  using Spec = FormatSpec<kFormat>;
+  constexpr int kHalf = 1 << (Spec::kBits - 1);
+  const float low_middle = Spec::threshold(kHalf / 2 - 1), high_middle = Spec::threshold(3 * kHalf / 2 - 1);
+  uint32_t code = value >= 0 ? kHalf : 0;
+  if (value >= (value >= 0 ? high_middle : low_middle)) code += kHalf / 2;
+  UNROLL for (int step = kHalf / 4; step > 0; step /= 2) {
+    if (value >= least_values[code + step]) code += step;
   }
-  return negative ? 2 * kMiddle - 1 - code : code;
+  return code;
 }
 
 template <Format kFormat>
-DEVICE uint32_t encode_turbo(Share& x, const ShareTarget& target) {
-  const uint32_t largest = largest_magnitude_bits<kRunLanes>(x);
-  const bool finite = largest < kInfinityBits;
-  if (__uint_as_float(largest) > 0x1p40f) {
-    // The squares could overflow. The norm saturates either way, so only the direction matters.
-    const float shrink = __fdiv_rn(0x1p30f, __uint_as_float(largest));
+DEVICE uint32_t encode_turbo(Share& x, char* block) {
+  float length = run_length(x);
+  bool finite = true;
+  if (__any_sync(kAllLanes, !(length < 0x1p39f))) {
+    const uint32_t largest = largest_magnitude_bits<kRunLanes>(x);
+    finite = largest < kInfinityBits;
+    // The squares may have overflowed. The norm saturates either way, so only the direction matters.
+    const float shrink =
+        __uint_as_float(largest) > 0x1p40f ? __fdiv_rn(0x1p30f, __uint_as_float(largest)) : 1;
     UNROLL for (int i = 0; i < kShare; ++i) x[i] = __fmul_rn(x[i], shrink);
+    length = run_length(x);
   }
-  const float length = run_length(x);
   const float inverse = length > kZeroLength ? __frcp_rn(length) : 0;
   UNROLL for (int i = 0; i < kShare; ++i) x[i] = __fmul_rn(x[i], inverse);
   rotate(x);
 
   const LaneCentroids<kFormat> centroids;
+  const LaneTable<kFormat> least_values([](auto spec, int code) { return spec.threshold(max(code - 1, 0)); });
   uint32_t codes[kShare];
   UNROLL for (int i = 0; i < kShare; ++i) {
-    codes[i] = nearest_code<kFormat>(x[i]);
+    codes[i] = nearest_code(x[i], least_values);
     x[i] = centroids[codes[i]];
   }
-  const float norm = __fdiv_rn(length, run_length(x));
-  if (!target.live) return 0;
-
-  const int index = target.first % kRun;
-  char* block = target.row + target.first / kRun * FormatSpec<kFormat>::kBlockBytes;
   constexpr int kFieldBits = kFormat == kTurbo4 ? 4 : 2;
-  store_codes<kFieldBits>(block + kCodesOffset + index * kFieldBits / 8, codes, finite);
-  if constexpr (kFormat == kTurbo3) store_codes<1, 2>(block + kThirdBitsOffset + index / 8, codes, finite);
-  return store_scale(block, index == 0, norm, finite);
+  store_codes<kFieldBits>(block + kCodesOffset + share_start() * kFieldBits / 8, codes, finite);
+  if constexpr (kFormat == kTurbo3)
+    store_codes<1, 2>(block + kThirdBitsOffset + share_start() / 8, codes, finite);
+  return store_scale(block, share_start() == 0, __fdiv_rn(length, run_length(x)), finite);
 }
 
 // q8_0 and q4_0, where two lanes share a block.
 template <Format kFormat>
-DEVICE uint32_t encode_ggml(const Share& x, const ShareTarget& target) {
+DEVICE uint32_t encode_ggml(const Share& x, char* run) {
   const uint32_t largest = largest_magnitude_bits<2>(x);
   const bool finite = largest < kInfinityBits, leads = lane_index() % 2 == 0;
   float scale = __fdiv_rn(__uint_as_float(largest), 127);
@@ -125,20 +120,15 @@ DEVICE uint32_t encode_ggml(const Share& x, const ShareTarget& target) {
       codes[i] = nibble | __shfl_xor_sync(kAllLanes, nibble, 1) << 4;
     }
   }
-  if (!target.live) return 0;
 
   using Spec = FormatSpec<kFormat>;
-  char* block = target.row + target.first / Spec::kBlockValues * Spec::kBlockBytes;
+  char* block = run + share_start() / Spec::kBlockValues * Spec::kBlockBytes;
   if (leads || kFormat == kQ8_0) store_codes<8>(block + kCodesOffset + (leads ? 0 : kShare), codes, finite);
   return store_scale(block, leads, scale, finite);
 }
 
-DEVICE uint32_t encode_plain(const Share& x, const ShareTarget& target, const RowTensor& tensor,
-                             bool saturate) {
-  if (!target.live) return 0;
-  const float limit = !saturate || tensor.format == kF32 ? INFINITY
-                      : tensor.format == kF16            ? kLargestHalf
-                                                         : kLargestBfloat;
+DEVICE uint32_t encode_plain(const Share& x, char* run, int format, bool saturate) {
+  const float limit = !saturate || format == kF32 ? INFINITY : format == kF16 ? kLargestHalf : kLargestBfloat;
   uint32_t status = 0;
   UNROLL for (int first = 0; first < kShare; first += 4) {
     Quad quad;
@@ -148,7 +138,7 @@ DEVICE uint32_t encode_plain(const Share& x, const ShareTarget& target, const Ro
       status |= clamps ? kStatusSaturated : isfinite(value) ? 0 : kStatusNonFinite;
       quad[i] = clamps ? copysignf(limit, value) : value;
     }
-    store_plain(tensor, target.row, target.first + first, quad);
+    store_aligned(run + (share_start() + first) * value_bytes(format), format, narrow_plain(quad, format));
   }
   return status;
 }

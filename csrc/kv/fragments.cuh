@@ -20,17 +20,32 @@
 
 namespace turbo_fattn {
 
-// One head's rows of a tile, as offsets in shared memory.
+// One head's rows of a tile, as addresses in shared memory.
 struct TileRows {
-  int start;
   // From fragment row r to r + 1, and from r to r + 8.
   int near, far;
+  int start, scored, summed;
 
-  DEVICE const char* row(int low, int high) const { return shared_at(start + low * near + high * far); }
+  DEVICE TileRows(int start, int near, int far)
+      : near(near),
+        far(far),
+        start(start),
+        scored(start + fragment_g() * near),
+        summed(start + 2 * fragment_t() * near) {}
+
+  DEVICE TileRows moved(int bytes) const {
+    TileRows rows = *this;
+    rows.start += bytes, rows.scored += bytes, rows.summed += bytes;
+    return rows;
+  }
+
+  DEVICE const char* row(int low, int high) const { return shared_pointer(start + low * near + high * far); }
   // Rows g and g + 8, whose scores this lane holds.
-  DEVICE const char* scored_row(int half) const { return row(fragment_g(), half); }
+  DEVICE const char* scored_row(int half) const { return shared_pointer(scored + half * far); }
   // Rows 2t and 2t + 1, or those plus 8, which this lane's value fragments pair up.
-  DEVICE const char* summed_row(int half, int second) const { return row(2 * fragment_t() + second, half); }
+  DEVICE const char* summed_row(int half, int second) const {
+    return shared_pointer(summed + second * near + half * far);
+  }
 };
 
 template <Format kFormat, bool = kIsPlain<kFormat>, bool = kIsTurbo<kFormat>>
@@ -129,7 +144,9 @@ struct FragmentDecoder<kFormat, false, true> {
   // What a 1 in a fragment stands for.
   static constexpr float kUnit = 1 / Spec::kHalfGain;
 
-  DEVICE explicit FragmentDecoder(int table) : lane_entry_(table + 4 * lane_index()) {}
+  DEVICE explicit FragmentDecoder(int table) : lane_entry_(shared_address(table) + 4 * lane_index()) {
+    pin(lane_entry_);
+  }
 
   // An index has the fields of both codes, and above them turbo3's two third bits.
   static DEVICE void fill_table(int table) {
@@ -208,11 +225,12 @@ struct FragmentDecoder<kFormat, false, true> {
       indices = select_bits(0x0f0f0f0f << shift, indices >> shift, third_bits) & 0x3f3f3f3f << shift;
     }
     // The dot product picks a byte, scales it and adds the lane's offset, all in one instruction.
-    return *shared_at<uint32_t>(
-        __dp4a(indices, uint32_t{kTableEntryBytes} >> shift << 8 * byte, lane_entry_));
+    const uint32_t entry =
+        __dp4a(indices, uint32_t{kTableEntryBytes} >> shift << 8 * byte, uint32_t(lane_entry_));
+    return *reinterpret_cast<const uint32_t*>(shared_pointer(entry));
   }
 
-  uint32_t lane_entry_;
+  int lane_entry_;
 };
 
 }  // namespace turbo_fattn

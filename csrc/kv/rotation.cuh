@@ -10,9 +10,7 @@ template <int kCount>
 DEVICE void flip_signs(float (&x)[kCount], uint64_t low_signs, uint64_t high_signs) {
   const int first = lane_index() * kCount % kRun;
   const uint32_t signs = (first < 64 ? low_signs : high_signs) >> first % 64;
-  UNROLL for (int i = 0; i < kCount; ++i) {
-    x[i] = __uint_as_float(__float_as_uint(x[i]) ^ (signs << (31 - i) & 0x80000000));
-  }
+  UNROLL for (int i = 0; i < kCount; ++i) x[i] = signs >> i & 1 ? -x[i] : x[i];
 }
 
 template <int kStride, int kCount>

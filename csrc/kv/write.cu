@@ -36,29 +36,37 @@ DEVICE void load_share(Share& x, const RowTensor& source, const char* row, int f
     default:
       uint4 bits[kShare / 4];
       UNROLL for (int quad = 0; quad < kShare / 4; ++quad) {
-        bits[quad] = load_plain_bits(source, row, first + 4 * quad);
+        bits[quad] =
+            load_plain_bits(source, row + (first + 4 * quad) * value_bytes(source.format), first + 4 * quad);
       }
       load_quads(x, [&](Quad& quad, int offset) { widen_plain(quad, source.format, bits[offset / 4]); });
   }
 }
 
 // Returns the status bits.
-DEVICE uint32_t store_share(Share& x, const RowTensor& destination, const ShareTarget& target,
-                            bool saturate) {
-  const ShareTarget unpadded = {target.row, target.first, target.live && target.first < destination.dim};
-  switch (destination.format) {
+DEVICE uint32_t encode_share(Share& x, char* run, int format, bool saturate) {
+  switch (format) {
     case kQ8_0:
-      return encode_ggml<kQ8_0>(x, unpadded);
+      return encode_ggml<kQ8_0>(x, run);
     case kQ4_0:
-      return encode_ggml<kQ4_0>(x, unpadded);
+      return encode_ggml<kQ4_0>(x, run);
     case kTurbo2:
-      return encode_turbo<kTurbo2>(x, target);
+      return encode_turbo<kTurbo2>(x, run);
     case kTurbo3:
-      return encode_turbo<kTurbo3>(x, target);
+      return encode_turbo<kTurbo3>(x, run);
     case kTurbo4:
-      return encode_turbo<kTurbo4>(x, target);
+      return encode_turbo<kTurbo4>(x, run);
     default:
-      return encode_plain(x, unpadded, destination, saturate);
+      return encode_plain(x, run, format, saturate);
+  }
+}
+
+// The run's lanes take turns, so that their stores fill whole sectors.
+template <class Word>
+DEVICE void copy_run(char* destination, const char* source, int bytes) {
+#pragma unroll 1
+  for (int word = threadIdx.x % kRunLanes; word < bytes / sizeof(Word); word += kRunLanes) {
+    reinterpret_cast<Word*>(destination)[word] = reinterpret_cast<const Word*>(source)[word];
   }
 }
 
@@ -70,9 +78,9 @@ DEVICE int64_t destination_row(const WriteParams& params, int flat_token, int to
 
 __global__ void write(const __grid_constant__ WriteParams params) {
   const WriteSide& side = params.sides[blockIdx.y];
-  const int run = blockIdx.x * (blockDim.x / kRunLanes) + threadIdx.x / kRunLanes;
+  const int run = blockIdx.x * kWriteRuns + threadIdx.x / kRunLanes;
   int index = min(run, side.runs - 1);
-  const int first = take_coordinate(index, side.runs_per_row) * kRun + threadIdx.x % kRunLanes * kShare;
+  const int first = take_coordinate(index, side.runs_per_row) * kRun + share_start();
   const int head = take_coordinate(index, side.heads);
   const int flat_token = index;
   const int token = take_coordinate(index, params.tokens), batch = index;
@@ -85,10 +93,22 @@ __global__ void write(const __grid_constant__ WriteParams params) {
   if (side.rotation == kRotateForward) rotate(x);
   if (side.rotation == kRotateInverse) unrotate(x);
 
-  const bool live = run < side.runs && row >= 0 && row < side.capacity;
-  const ShareTarget target = {row_at(side.destination, batch, live ? row : 0, head), first, live};
-  uint32_t status = store_share(x, side.destination, target, params.saturate);
-  if (row >= side.capacity) status = kStatusRowOutOfRange;
+  __shared__ __align__(16) char encoded[kWriteRuns][kRun * sizeof(float) + 16];
+  char* bytes = encoded[threadIdx.x / kRunLanes];
+  uint32_t status = encode_share(x, bytes, side.destination.format, params.saturate);
+  __syncwarp();
+  if (run >= side.runs || row < 0) return;
+  if (row < side.capacity) {
+    const int offset = first / kRun * side.run_bytes, length = min(side.run_bytes, side.row_bytes - offset);
+    char* destination = row_at(side.destination, batch, row, head) + offset;
+    if (side.aligned_runs) {
+      copy_run<uint4>(destination, bytes, length);
+    } else {
+      copy_run<uint16_t>(destination, bytes, length);
+    }
+  } else {
+    status = kStatusRowOutOfRange;
+  }
   if (status && params.status) atomicOr(params.status, status);
 }
 

@@ -14,6 +14,10 @@ DEVICE T* shared_at(int offset) {
 
 DEVICE uint32_t shared_address(int offset) { return __cvta_generic_to_shared(shared_bytes) + offset; }
 
+DEVICE const char* shared_pointer(int address) {
+  return static_cast<const char*>(__cvta_shared_to_generic(static_cast<uint32_t>(address)));
+}
+
 // From sm_90 on a kernel may start before the previous one has ended, and must call this before it
 // touches global memory.
 DEVICE void await_previous_kernel() {
@@ -27,6 +31,9 @@ DEVICE void allow_next_kernel() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+// The L2 cache is coherent, so this is safe while an earlier kernel is still writing there.
+DEVICE void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE void sync_threads_on(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -85,12 +92,15 @@ DEVICE void await_phase(int barrier, uint32_t parity) {
       : "memory");
 }
 
-// Addresses and size are multiples of 16 bytes.
+// Addresses and size are multiples of 16 bytes. The source is read once, so it is the first to leave the L2.
 DEVICE void copy_bulk(int destination, const char* source, uint32_t bytes, int barrier) {
-  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   shared_address(destination)),
-               "l"(source), "r"(bytes), "r"(shared_address(barrier))
-               : "memory");
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+      "%4;" ::"r"(shared_address(destination)),
+      "l"(source), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
 }
 
 DEVICE void prefetch_bulk(const char* source, uint32_t bytes) {

@@ -17,6 +17,15 @@ DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
 DEVICE int warp_count() { return blockDim.x / 32; }
 
+// Makes the compiler work a value out here and keep it, rather than where it is used.
+DEVICE void pin(int& value) { asm volatile("" : "+r"(value)); }
+
+template <class T>
+DEVICE void pin(T*& pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+}
+
 // Combines the values of the lanes that differ only in the bits from kFirst up to, but not including, kEnd.
 template <int kFirst, int kEnd, class T, class Combine>
 DEVICE T reduce_lanes(T value, Combine combine) {

@@ -88,6 +88,7 @@ fn spec_header() -> Result<String> {
         ("VecColumns", kernels::VEC_COLUMNS),
         ("VecWarpExtraBytes", kernels::VEC_WARP_EXTRA_BYTES),
         ("MergeWarps", kernels::MERGE_WARPS),
+        ("WriteRuns", kernels::WRITE_RUNS),
         ("MergeBatch", kernels::MERGE_BATCH),
     ] {
         writeln!(text, "constexpr int k{name} = {value};")?;

@@ -6,8 +6,7 @@ use super::{ffi, queue::CudaQueue};
 use crate::Result;
 use crate::ops::{CheckedAttention, View};
 use crate::plan::{Grid, Kernel, MmaPlan, Side};
-use crate::spec::kernels::{MERGE_BATCH, MERGE_WARPS};
-use crate::spec::turbo::BLOCK;
+use crate::spec::kernels::{MERGE_BATCH, MERGE_WARPS, PARTIAL_STATE_BYTES};
 
 /// # Safety
 /// As for `Queue::attend`, with the queue's GPU current.
@@ -25,8 +24,8 @@ pub(super) unsafe fn launch(
         awaits_previous: true,
     };
     let merge = Launch {
-        blocks: [problem.q.layout.rows(), problem.stored_value_dim().div_ceil(BLOCK)],
-        warps: grid.splits.div_ceil(MERGE_BATCH).min(MERGE_WARPS),
+        blocks: [problem.q.layout.rows(), problem.value_runs()],
+        warps: if grid.splits <= MERGE_BATCH { 1 } else { MERGE_WARPS },
         shared_bytes: 0,
         awaits_previous: true,
     };
@@ -38,14 +37,15 @@ pub(super) unsafe fn launch(
             }
             Kernel::Mma(plan) => kernels::mma(plan).launch(queue, main, &mma_params(problem, plan, params)),
         }?;
-        if grid.splits > 1 { kernels::MERGE.launch(queue, merge, &params) } else { Ok(()) }
+        let merger = if *kernel == Kernel::Vec { &kernels::MERGE_F32 } else { &kernels::MERGE_F16 };
+        if grid.splits > 1 { merger.launch(queue, merge, &params) } else { Ok(()) }
     }
 }
 
 fn attention_params(problem: &CheckedAttention, grid: &Grid, workspace: usize) -> ffi::AttentionParams {
     let [_, queries, q_heads, _] = problem.q.layout.shape;
     let [_, keys, kv_heads, _] = problem.k.layout.shape;
-    let value_bytes = problem.q.layout.rows() * grid.splits * problem.stored_value_dim() * size_of::<f32>();
+    let state_bytes = problem.q.layout.rows() * problem.value_runs() * grid.splits * PARTIAL_STATE_BYTES;
     let slope_heads = 1 << q_heads.ilog2();
     let after_first = problem.first_position + 1;
     // Past these bounds every query's range is cut at the same end of the keys.
@@ -57,14 +57,12 @@ fn attention_params(problem: &CheckedAttention, grid: &Grid, workspace: usize) -
         out: tensor(&problem.out),
         mask: problem.mask.as_ref().map(tensor).unwrap_or_default(),
         sinks: optional_pointer(problem.sinks.as_ref()),
-        partial_values: pointer(workspace),
-        partial_states: pointer(workspace.wrapping_add(value_bytes)),
-        partial_dim: problem.stored_value_dim() as i32,
+        partial_states: pointer(workspace),
+        partial_values: pointer(workspace.wrapping_add(state_bytes.next_multiple_of(128))),
+        value_runs: problem.value_runs() as i32,
         keys: keys as i32,
-        kv_heads: kv_heads as i32,
-        columns: problem.columns() as i32,
-        queries: divisor(queries),
-        q_heads: divisor(q_heads),
+        kv_heads: divisor(kv_heads),
+        columns: divisor(problem.columns()),
         group: divisor(problem.group()),
         splits: divisor(grid.splits),
         column_blocks: divisor(grid.column_blocks),
@@ -95,7 +93,7 @@ fn mma_params(problem: &CheckedAttention, plan: &MmaPlan, attention: ffi::Attent
         k: side(&problem.k, memory.k),
         v: side(&problem.v, memory.v),
         heads: layout.heads as i32,
-        teams: layout.teams as i32,
+        teams: divisor(layout.teams),
         lead: plan.lead as i32,
         slots: layout.slots as i32,
         column_groups: divisor(layout.column_groups),
@@ -113,6 +111,7 @@ fn mma_params(problem: &CheckedAttention, plan: &MmaPlan, attention: ffi::Attent
         query_scales: memory.query_scales as i32,
         result_rows: memory.result_rows as i32,
         result_states: memory.result_states as i32,
+        warp_columns: memory.warp_columns as i32,
         slot_bytes: memory.slot_bytes as i32,
         query_pitch: memory.query_pitch as i32,
         result_pitch: memory.result_pitch as i32,

@@ -18,6 +18,8 @@ pub struct RowTensor {
     pub head_stride: i64,
     pub format: i32,
     pub dim: i32,
+    #[doc = " Whether plain rows are whole groups of four values, each aligned to its size."]
+    pub aligned_quads: i32,
 }
 impl Default for RowTensor {
     fn default() -> Self {
@@ -37,17 +39,16 @@ pub struct AttentionParams {
     pub out: RowTensor,
     pub mask: RowTensor,
     pub sinks: *const f32,
-    #[doc = " [row][split][partial_dim] and [row][split][2]; unused with one split."]
-    pub partial_values: *mut f32,
-    #[doc = " [row][split][partial_dim] and [row][split][2]; unused with one split."]
-    pub partial_states: *mut f32,
-    pub partial_dim: i32,
+    #[doc = " The workspace, with an entry for each column and split; unused with one split."]
+    pub partial_values: *mut ::std::os::raw::c_void,
+    #[doc = " The workspace, with an entry for each column and split; unused with one split."]
+    pub partial_states: *mut ::std::os::raw::c_void,
+    #[doc = " Runs of 128 values in a row of V."]
+    pub value_runs: i32,
     pub keys: i32,
-    pub kv_heads: i32,
     #[doc = " Query rows that share a KV head: queries times `group`."]
-    pub columns: i32,
-    pub queries: Divisor,
-    pub q_heads: Divisor,
+    pub columns: Divisor,
+    pub kv_heads: Divisor,
     pub group: Divisor,
     pub splits: Divisor,
     #[doc = " A block's index counts column blocks first, then head blocks, splits and batch entries."]
@@ -105,16 +106,17 @@ pub struct MmaParams {
     pub k: TileSide,
     pub v: TileSide,
     pub heads: i32,
-    pub teams: i32,
     pub slots: i32,
+    #[doc = " How many tiles the copies run ahead of the arithmetic. Less than `slots`."]
     pub lead: i32,
+    pub teams: Divisor,
     pub column_groups: Divisor,
     pub team_warps: Divisor,
     #[doc = " Whether fragment rows g and g + 8 hold tokens 2g and 2g + 1, to avoid bank conflicts."]
     pub paired_tokens: i32,
-    #[doc = " Tiles of each team that are fetched into the L2 cache before the previous kernel has ended."]
+    #[doc = " Tiles of each team that are fetched into the L2 cache before the previous kernel has ended. At least 1."]
     pub early_tiles: i32,
-    #[doc = " How many of a block's tiles have a mask summary."]
+    #[doc = " How many of a team's tiles have a mask summary."]
     pub summarised_turns: i32,
     #[doc = " Byte offsets in shared memory."]
     pub k_table: i32,
@@ -124,17 +126,16 @@ pub struct MmaParams {
     pub barriers: i32,
     #[doc = " Byte offsets in shared memory."]
     pub list_lengths: i32,
+    #[doc = " Byte offsets in shared memory."]
     pub summaries: i32,
     #[doc = " Byte offsets in shared memory."]
     pub ring: i32,
-    #[doc = " Byte offsets in shared memory."]
     pub query_rows: i32,
-    #[doc = " Byte offsets in shared memory."]
     pub query_scales: i32,
-    #[doc = " Byte offsets in shared memory."]
     pub result_rows: i32,
-    #[doc = " Byte offsets in shared memory."]
     pub result_states: i32,
+    #[doc = " The most columns that one warp has."]
+    pub warp_columns: i32,
     pub slot_bytes: i32,
     pub query_pitch: i32,
     pub result_pitch: i32,
@@ -161,6 +162,12 @@ pub struct WriteSide {
     pub heads: Divisor,
     pub runs: i32,
     pub capacity: i32,
+    #[doc = " The destination's sizes, and whether its runs are whole 16-byte words."]
+    pub run_bytes: i32,
+    #[doc = " The destination's sizes, and whether its runs are whole 16-byte words."]
+    pub row_bytes: i32,
+    #[doc = " The destination's sizes, and whether its runs are whole 16-byte words."]
+    pub aligned_runs: i32,
     pub rotation: RunRotation,
 }
 impl Default for WriteSide {
@@ -249,7 +256,8 @@ impl Default for Launch {
     }
 }
 unsafe extern "C" {
-    pub fn turbo_fattn_merge_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_merge_f32_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_merge_f16_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_write_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_read_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_error_text(error: i32) -> *const ::std::os::raw::c_char;

@@ -10,7 +10,8 @@ use crate::{Format, Result};
 
 include!(concat!(env!("OUT_DIR"), "/generated/instances.rs"));
 
-pub(super) static MERGE: Kernel = Kernel::new(ffi::turbo_fattn_merge_kernel);
+pub(super) static MERGE_F32: Kernel = Kernel::new(ffi::turbo_fattn_merge_f32_kernel);
+pub(super) static MERGE_F16: Kernel = Kernel::new(ffi::turbo_fattn_merge_f16_kernel);
 pub(super) static WRITE: Kernel = Kernel::new(ffi::turbo_fattn_write_kernel);
 pub(super) static READ: Kernel = Kernel::new(ffi::turbo_fattn_read_kernel);
 

@@ -16,7 +16,9 @@ pub(super) fn optional_pointer<T>(view: Option<&View>) -> *mut T {
 pub(super) fn tensor(view: &View) -> ffi::RowTensor {
     let [batch_stride, token_stride, head_stride] = view.layout.strides.map(|stride| stride as i64);
     let (format, dim) = (view.layout.format as i32, view.layout.dim() as i32);
-    ffi::RowTensor { data: pointer(view.address()), batch_stride, token_stride, head_stride, format, dim }
+    let aligned_quads = (dim % 4 == 0 && view.is_aligned(4 * view.layout.format.alignment())).into();
+    let data = pointer(view.address());
+    ffi::RowTensor { data, batch_stride, token_stride, head_stride, format, dim, aligned_quads }
 }
 
 /// The multiplier is the low word of the 33-bit reciprocal, rounded up.

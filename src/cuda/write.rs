@@ -5,9 +5,7 @@ use super::params::{divisor, optional_pointer, tensor};
 use super::{ffi, queue::CudaQueue};
 use crate::Result;
 use crate::ops::{CheckedWrite, Rotation, Rows, Transfer};
-
-const WARPS: usize = 4;
-const RUNS_PER_WARP: usize = 4;
+use crate::spec::{kernels::WRITE_RUNS, turbo::BLOCK};
 
 /// # Safety
 /// As for `Queue::write`, with the queue's GPU current.
@@ -28,20 +26,26 @@ pub(super) unsafe fn launch(queue: &CudaQueue, problem: &CheckedWrite) -> Result
         status: optional_pointer(problem.status.as_ref()),
     };
     let runs = transfers[0].runs().max(transfers[1].runs());
-    let blocks = [runs.div_ceil(WARPS * RUNS_PER_WARP), 1 + usize::from(problem.second.is_some())];
-    let launch = Launch { blocks, warps: WARPS, shared_bytes: 0, awaits_previous: true };
+    let blocks = [runs.div_ceil(WRITE_RUNS), 1 + usize::from(problem.second.is_some())];
+    let launch = Launch { blocks, warps: WRITE_RUNS / 4, shared_bytes: 0, awaits_previous: true };
     // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
     unsafe { kernels::WRITE.launch(queue, launch, &params) }
 }
 
 fn side(transfer: &Transfer) -> ffi::WriteSide {
+    let stored = transfer.destination.layout;
+    let (run_bytes, row_bytes) = (stored.format.row_bytes(BLOCK), stored.row_bytes());
     ffi::WriteSide {
         source: tensor(&transfer.source),
         destination: tensor(&transfer.destination),
         runs_per_row: divisor(transfer.runs_per_row()),
         heads: divisor(transfer.source.layout.heads()),
         runs: transfer.runs() as i32,
-        capacity: transfer.destination.layout.tokens() as i32,
+        capacity: stored.tokens() as i32,
+        run_bytes: run_bytes as i32,
+        row_bytes: row_bytes as i32,
+        aligned_runs: ((run_bytes | row_bytes).is_multiple_of(16) && transfer.destination.is_aligned(16))
+            .into(),
         rotation: match transfer.rotation {
             Rotation::None => ffi::kRotateNone,
             Rotation::Forward => ffi::kRotateForward,

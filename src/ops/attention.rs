@@ -3,6 +3,7 @@
 use super::View;
 use crate::error::{Result, ensure};
 use crate::limits::{DIM_STEP, MAX_EXTENT, MAX_KEY_DIM, MAX_ROWS, MAX_VALUE_DIM};
+use crate::spec::turbo::BLOCK;
 use crate::{Format, Memory, Settings, Tensor};
 
 /// One attention call: `softmax(scale * q . k + mask) . v`, read straight from the cache.
@@ -254,6 +255,11 @@ impl CheckedAttention {
     /// Values in a row of V as stored, and so in a partial result.
     pub fn stored_value_dim(&self) -> usize {
         self.v.layout.format.stored_dim(self.v.layout.dim())
+    }
+
+    /// Runs of 128 values in a row of V.
+    pub fn value_runs(&self) -> usize {
+        self.v.layout.dim().div_ceil(BLOCK)
     }
 
     /// The keys that `causal` and `window` leave visible to a query.

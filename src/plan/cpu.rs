@@ -16,10 +16,11 @@ fn wanted_tasks(threads: usize) -> usize {
     if threads > 1 { TASKS_PER_THREAD * threads } else { 1 }
 }
 
-pub(super) fn allowance(threads: usize) -> Allowance {
+pub(super) fn allowance(problem: &CheckedAttention, threads: usize) -> Allowance {
     let tasks = wanted_tasks(threads);
     // Rounding the splits up can nearly double the tasks.
-    Allowance { splits: tasks, partial_rows: 2 * tasks * TASK_COLUMNS }
+    let partial_rows = 2 * tasks * TASK_COLUMNS;
+    Allowance { splits: tasks, partial_rows, row_bytes: (problem.stored_value_dim() + 2) * size_of::<f32>() }
 }
 
 /// Splits the keys only when the KV heads and the queries cannot keep every thread busy.

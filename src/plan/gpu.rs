@@ -3,6 +3,7 @@
 use super::{Allowance, Kernel, mma, vec};
 use crate::error::{Result, ensure, error};
 use crate::ops::CheckedAttention;
+use crate::spec::{kernels::PARTIAL_STATE_BYTES, turbo::BLOCK};
 use crate::{Format, Path, Settings};
 
 #[derive(Clone, Debug)]
@@ -27,8 +28,12 @@ impl Gpu {
         self.shared_bytes_per_block.min(settings.shared_memory_limit.unwrap_or(usize::MAX))
     }
 
-    pub(super) fn allowance(&self) -> Allowance {
-        Allowance { splits: 2 * self.multiprocessors, partial_rows: 128 * self.multiprocessors }
+    pub(super) fn allowance(&self, problem: &CheckedAttention) -> Allowance {
+        Allowance {
+            splits: 2 * self.multiprocessors,
+            partial_rows: 256 * self.multiprocessors,
+            row_bytes: problem.value_runs() * (BLOCK * size_of::<f32>() + PARTIAL_STATE_BYTES),
+        }
     }
 
     /// The kernel for the problem, with at most `most_splits` splits unless the settings force more.

@@ -48,13 +48,13 @@ impl Plan {
                     Unsupported,
                     "settings: the {path} path is forced, but cannot run on the CPU"
                 );
-                let room = PartialRoom::new(problem, cpu::allowance(threads), settings);
+                let room = PartialRoom::new(problem, cpu::allowance(problem, threads), settings);
                 let splits =
                     settings.splits.unwrap_or_else(|| cpu::splits(problem, threads).clamp(1, room.splits));
                 Ok(Self { launch: None, splits, workspace_bytes: room.bytes })
             }
             Target::Gpu(gpu) => {
-                let room = PartialRoom::new(problem, gpu.allowance(), settings);
+                let room = PartialRoom::new(problem, gpu.allowance(problem), settings);
                 let (kernel, grid) = gpu.choose(problem, settings, room.splits)?;
                 Ok(Self { launch: Some((kernel, grid)), splits: grid.splits, workspace_bytes: room.bytes })
             }
@@ -117,10 +117,12 @@ struct Allowance {
     splits: usize,
     /// Query rows times splits.
     partial_rows: usize,
+    /// The size of one partial result.
+    row_bytes: usize,
 }
 
-/// The workspace holds one partial result for each query row and split: a row of f32 values and two
-/// words of softmax state. Its size comes from a bound on the splits and not from the plan, which is
+/// The workspace holds one partial result for each query row and split: a row of values and its
+/// softmax state. Its size comes from a bound on the splits and not from the plan, which is
 /// what keeps it monotonic in the shape.
 struct PartialRoom {
     splits: usize,
@@ -130,6 +132,8 @@ struct PartialRoom {
 impl PartialRoom {
     /// No split is worth making for fewer keys.
     const LEAST_KEYS: usize = 16;
+    /// Room to start the values on a cache line after the states.
+    const ALIGNMENT: usize = 128;
 
     fn new(problem: &CheckedAttention, allowance: Allowance, settings: &Settings) -> Self {
         let rows = problem.q.layout.rows();
@@ -141,7 +145,7 @@ impl PartialRoom {
         let partial_rows = if splits > 1 { (rows * splits).min(most_rows) } else { 0 };
         Self {
             splits: partial_rows.checked_div(rows).unwrap_or(0).max(1),
-            bytes: partial_rows * (problem.stored_value_dim() + 2) * size_of::<f32>(),
+            bytes: if partial_rows == 0 { 0 } else { partial_rows * allowance.row_bytes + Self::ALIGNMENT },
         }
     }
 }

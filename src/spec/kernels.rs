@@ -12,10 +12,15 @@ pub const TABLE_ENTRY_BYTES: usize = 128;
 pub const VEC_COLUMNS: usize = 4;
 /// Shared memory that a VEC warp needs beside its sums: 32 weights and a softmax state for each column.
 pub const VEC_WARP_EXTRA_BYTES: usize = 4 * 32 + 8 * VEC_COLUMNS;
-/// Most warps in a block of the merge kernel.
+/// Warps in a block of the merge kernel, unless one is enough.
 pub const MERGE_WARPS: usize = 8;
-/// Splits that a warp of the merge kernel loads at once.
-pub const MERGE_BATCH: usize = 9;
+/// Splits of f16 values that a warp of the merge kernel loads at once.
+pub const MERGE_BATCH: usize = 17;
+/// Bytes of softmax state beside each run of a partial result.
+pub const PARTIAL_STATE_BYTES: usize = 16;
+
+/// Runs of 128 values that a block of the write kernel encodes, four in each warp.
+pub const WRITE_RUNS: usize = 16;
 
 /// What an MMA kernel is compiled for besides its formats: the things that change its registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,12 +16,16 @@ __global__ void __maxnreg__(kRegisters) attend_mma(const __grid_constant__ MmaPa
   const WarpRole role(params, work, 8 * kTiles, warp);
   TileSchedule schedule(params, work, role);
   Ring ring(params, work, role);
-  QueryStager<kKey, kKeyDim, kKeyDim <= 256 ? 2 : 1> stager(params, work, warp);
+  QueryStager<kKey, kKeyDim> stager(params, work, role);
 
   // What needs no input overlaps the previous kernel.
-  ring.prefetch();
-  ring.init();
+  ring.prepare();
   schedule.clear();
+  schedule.prepare();
+  const TileOperand<kKey, kKeyDim> keys(
+      params.k_table, ring.source(false).rows(role.head, params.paired_tokens), attention.k.dim);
+  const TileOperand<kValue, kValueDim> values(
+      params.v_table, ring.source(true).rows(role.head, params.paired_tokens), attention.v.dim);
   FragmentDecoder<kKey>::fill_table(params.k_table);
   if constexpr (kValue != kKey) FragmentDecoder<kValue>::fill_table(params.v_table);
   __syncthreads();
@@ -30,11 +34,11 @@ __global__ void __maxnreg__(kRegisters) attend_mma(const __grid_constant__ MmaPa
 
   // Q goes first, and only one tile a team follows it, since loads wait behind those queued before them.
   stager.load();
-  ring.fill(0, role.team < work.tiles, [&] { return work.first_key_of(role.team); });
+  ring.start();
   schedule.summarise();
   stager.finish();
   __syncthreads();
-  const QueryFragments<kKeyDim, kTiles> queries(params, work, role);
+  const QueryFragments<kKeyDim, kTiles> queries(params, role);
   schedule.list();
   Ring::hand_over();
   __syncthreads();
@@ -44,34 +48,30 @@ __global__ void __maxnreg__(kRegisters) attend_mma(const __grid_constant__ MmaPa
     ring.fill(slot, slot < tiles, [&] { return schedule[slot].first_key; });
   }
 
-  const TileOperand<kKey, kKeyDim> keys(
-      params.k_table, ring.source(false).rows(role.head, params.paired_tokens), attention.k.dim);
-  const TileOperand<kValue, kValueDim> values(
-      params.v_table, ring.source(true).rows(role.head, params.paired_tokens), attention.v.dim);
   Accumulator<kValue, kValueDim, kTiles> accumulator;
-  for (int index = 0; index < tiles; ++index) {
+  uint32_t masked_tiles = 0;
+  for (int index = 0; index < tiles; ++index, masked_tiles >>= 1) {
+    if (index % 32 == 0) masked_tiles = __ballot_sync(kAllLanes, schedule[index + lane_index()].needs_mask);
+    const bool masked = masked_tiles & 1;
     const int ahead = index + params.lead;
     const int slot = ring.acquire(ahead < tiles, [&] { return schedule[ahead].first_key; });
-    const auto [first_key, masked] = schedule[index];
-    if (role.columns > 0) {
-      FragmentC scores[kTiles] = {};
-      const ValueSurvey survey(values, slot, masked);
-      dot_keys(scores, keys, slot, queries);
-      UNROLL for (int column_tile = 0; column_tile < kTiles; ++column_tile) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-          float& score = scores[column_tile][i];
-          score = fmaf(score, queries.scales[column_tile][i % 2], survey.poison.of[i / 2]);
-        }
+
+    FragmentC scores[kTiles] = {};
+    const ValueSurvey survey(values, slot, masked);
+    dot_keys(scores, keys, slot, queries);
+    UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        scores[tile][i] = fmaf(scores[tile][i], queries.scales[tile][i % 2], survey.poison.of[i / 2]);
       }
-      if (attention.softcap != 0) {
-        UNROLL for (FragmentC& fragment : scores) {
-          UNROLL for (float& score : fragment) score = cap_score<false>(attention, score);
-        }
-      }
-      if (masked) mask_scores(scores, params, work, role, first_key);
-      accumulator.weigh(scores, survey);
-      accumulator.add(scores, values, slot, survey, masked);
     }
+    if (__builtin_expect(attention.softcap != 0, false)) {
+      UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+        UNROLL for (int i = 0; i < 4; ++i) scores[tile][i] = cap_score<false>(attention, scores[tile][i]);
+      }
+    }
+    if (__builtin_expect(masked, false)) mask_scores(scores, params, work, role, schedule[index].first_key);
+    accumulator.weigh(scores, survey);
+    accumulator.add(scores, values, slot, survey, masked);
     ring.release();
   }
   write_results(params, work, role, warp, accumulator);

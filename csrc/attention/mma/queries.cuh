@@ -9,61 +9,49 @@
 
 namespace turbo_fattn {
 
-// Each warp stages whole rows, kRows at a time so that their loads and shuffles overlap.
-template <Format kKey, int kKeyDim, int kRows>
+// The warps that have the same role in different teams take turns at its columns.
+template <Format kKey, int kKeyDim>
 class QueryStager {
  public:
   using Keys = FragmentDecoder<kKey>;
 
-  DEVICE QueryStager(const MmaParams& params, const BlockWork& work, int warp)
-      : params_(params), work_(work), rows_(work.heads * work.columns), first_row_(warp * kRows) {
-    locate();
+  DEVICE QueryStager(const MmaParams& params, const BlockWork& work, const WarpRole& role)
+      : params_(params), work_(work), role_(role), column_(role.team), quad_(locate()) {
+    pin(quad_);
   }
 
-  // Starts the first loads.
+  // Starts the loads of the next row.
   DEVICE void load() {
-    UNROLL for (int i = 0; i < kRows; ++i) {
-      UNROLL for (int run = 0; run < kRuns; ++run) {
-        if (first_row_ < rows_) bits_[i][run] = load_plain_bits(params_.attention.q, sources_[i], first(run));
-      }
+    const RowTensor& q = params_.attention.q;
+    UNROLL for (int run = 0; run < kRuns; ++run) {
+      if (column_ >= role_.columns) continue;
+      bits_[run] =
+          load_plain_bits(q, quad_ + run * kRun * value_bytes(q.format), run * kRun + 4 * lane_index());
     }
   }
 
   DEVICE void finish() {
-    while (first_row_ < rows_) {
-      Quad x[kRows][kRuns];
-      UNROLL for (int i = 0; i < kRows; ++i) {
-        UNROLL for (int run = 0; run < kRuns; ++run) {
-          widen_plain(x[i][run], params_.attention.q.format, bits_[i][run]);
-        }
-      }
-      const int staged = first_row_;
-      first_row_ += warp_count() * kRows;
-      if (first_row_ < rows_) {
-        locate();
-        load();
-      }
+#pragma unroll 1
+    while (column_ < role_.columns) {
+      const int row = role_.member * params_.warp_columns + column_;
+      column_ += params_.teams.value;
+      if (column_ < role_.columns) quad_ = locate();
+      Quad x[kRuns];
+      UNROLL for (int run = 0; run < kRuns; ++run)
+          widen_plain(x[run], params_.attention.q.format, bits_[run]);
+      load();
       if (kIsTurbo<kKey> && params_.attention.rotate_query) {
-        UNROLL for (auto& row : x) { UNROLL for (Quad& run : row) rotate(run); }
+        UNROLL for (int run = 0; run < kRuns; ++run) rotate(x[run]);
       }
-      UNROLL for (int i = 0; i < kRows; ++i) store(staged + i, x[i]);
+      store(row, x);
     }
   }
 
  private:
   static constexpr int kRuns = kKeyDim / kRun;
 
-  static DEVICE int first(int run) { return run * kRun + 4 * lane_index(); }
-
-  // Staged rows count columns first, then KV heads.
-  DEVICE void locate() {
-    int head = first_row_ / work_.columns, column = first_row_ % work_.columns;
-    UNROLL for (int i = 0; i < kRows; ++i) {
-      const int kv_head = work_.first_head + min(head, work_.heads - 1);
-      const QueryRow row = query_row(params_.attention, work_.batch, kv_head, work_.first_column + column);
-      sources_[i] = row_at(params_.attention.q, row.batch, row.query, row.head);
-      if (++column == work_.columns) column = 0, ++head;
-    }
+  DEVICE const char* locate() const {
+    return role_.column(work_, column_).row(params_.attention).in(params_.attention.q, 4 * lane_index());
   }
 
   // The word of a staged row that holds a pair of values. A lane reads its next four pairs as one load.
@@ -73,35 +61,30 @@ class QueryStager {
     return turn / 4 * 16 + 4 * t + turn % 4;
   }
 
-  // A power of two brings the row's largest value near 2^12. The score's scale undoes it.
   DEVICE void store(int row, const Quad (&x)[kRuns]) const {
     uint32_t largest = 0;
-    UNROLL for (const Quad& run : x) {
-      UNROLL for (const float value : run) largest = max(largest, magnitude_bits(value));
-    }
-    const uint32_t exponent = max(max_lanes<1, 32>(largest) >> 23, 40u) - 12;
-    const float gain = __uint_as_float((254 - exponent) << 23);
-    if (row >= rows_) return;
+    UNROLL for (int run = 0; run < kRuns; ++run) largest = max(largest, largest_magnitude_bits(x[run]));
+    const HalfRange range(max_lanes<1, 32>(largest));
     uint32_t* words = shared_at<uint32_t>(params_.query_rows + row * params_.query_pitch);
     UNROLL for (int run = 0; run < kRuns; ++run) {
       if (run > 0 && run * kRun >= params_.attention.k.dim) continue;
       UNROLL for (int pair = 0; pair < 2; ++pair) {
         words[run * kRun / 2 + word_of(2 * lane_index() + pair)] =
-            Keys::Product::pack(x[run][2 * pair] * gain, x[run][2 * pair + 1] * gain);
+            Keys::Product::pack(x[run][2 * pair] * range.gain, x[run][2 * pair + 1] * range.gain);
       }
     }
     if (lane_index() == 0) {
       const float scale = params_.attention.scale * (kLog2E * Keys::kUnit);
-      shared_at<float>(params_.query_scales)[row] = __uint_as_float(exponent << 23) * scale;
+      shared_at<float>(params_.query_scales)[row] = range.unit * scale;
     }
   }
 
   const MmaParams& params_;
   const BlockWork& work_;
-  const int rows_;
-  int first_row_;
-  const char* sources_[kRows];
-  uint4 bits_[kRows][kRuns];
+  const WarpRole& role_;
+  int column_;
+  const char* quad_;
+  uint4 bits_[kRuns];
 };
 
 // One warp's queries as B fragments: a tile of 8 columns by each step of 16 values.
@@ -111,11 +94,10 @@ struct QueryFragments {
   // From a dot product to a score, for columns 2t and 2t + 1.
   float scales[kTiles][2];
 
-  // Columns past the warp's last repeat it, and are never written out.
-  DEVICE QueryFragments(const MmaParams& params, const BlockWork& work, const WarpRole& role) {
+  // Columns past the warp's last repeat it, and a warp with none reads the block's first.
+  DEVICE QueryFragments(const MmaParams& params, const WarpRole& role) {
     const auto row_of = [&](int column) {
-      return role.columns > 0 ? role.head * work.columns + role.first_column + min(column, role.columns - 1)
-                              : 0;
+      return role.columns ? role.member * params.warp_columns + min(column, role.columns - 1) : 0;
     };
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
       const uint4* row =

@@ -51,8 +51,6 @@ DEVICE void write_results(const MmaParams& params, const BlockWork& work, const 
   using Values = FragmentDecoder<kValue>;
   const ResultMemory memory{params};
   const int members = params.team_warps.value;
-  // A power of two, so that finding an item takes no division.
-  const int column_bits = 32 - __clz(min(work.columns, 8) - 1);
 #pragma unroll 1
   for (int tile = 0; tile < kTiles && 8 * tile < work.columns; ++tile) {
     __syncthreads();
@@ -62,22 +60,20 @@ DEVICE void write_results(const MmaParams& params, const BlockWork& work, const 
                          role.columns - 8 * tile);
     }
     __syncthreads();
-    // Warp w finishes member w % members, whose rows it shares with the same member of the other teams.
-    const int runs = (params.attention.v.dim + kRun - 1) / kRun;
+    // The warps that have the same role in different teams take turns at its columns.
 #pragma unroll 1
-    for (int item = role.team; item < runs << column_bits; item += params.teams) {
-      const int column = item & ((1 << column_bits) - 1),
-                first = (item >> column_bits) * kRun + 4 * lane_index();
-      if (8 * tile + column >= role.columns) continue;
-      Partial result = merge_partials<4>(
-          params.teams, [&](int team) { return memory.state(team * members + role.member, column); },
-          [&](int team) {
-            return *reinterpret_cast<const float4*>(memory.sum(team * members + role.member, column, first));
-          });
-      UNROLL for (float& value : result.values) value *= Values::kUnit;
-      const QueryRow row = query_row(params.attention, work.batch, work.first_head + role.head,
-                                     work.first_column + role.first_column + 8 * tile + column);
-      write_result(params.attention, row, work.split, first, result);
+    for (int column = role.team; column < min(8, role.columns - 8 * tile); column += params.teams.value) {
+#pragma unroll 1
+      for (int run = 0; run < (kValueDim == kRun ? 1 : params.attention.value_runs); ++run) {
+        Partial result = merge_partials<2>(
+            params.teams.value, [&](int team) { return memory.state(team * members + role.member, column); },
+            [&](int team) {
+              const float* sums = memory.sum(team * members + role.member, column, 4 * lane_index());
+              return *reinterpret_cast<const float4*>(sums + run * kRun);
+            });
+        UNROLL for (float& value : result.values) value *= Values::kUnit;
+        write_result<kF16>(params.attention, role.column(work, 8 * tile + column), run, work.split, result);
+      }
     }
   }
 }

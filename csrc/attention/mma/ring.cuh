@@ -47,7 +47,8 @@ struct TileSource {
 
   // Where a head's rows are, from the start of a slot.
   DEVICE TileRows rows(int head, bool paired_tokens) const {
-    return {side.offset + misalignment(first_row()) + head * static_cast<int>(tensor.head_stride),
+    return {static_cast<int>(shared_address(side.offset)) + misalignment(first_row()) +
+                head * static_cast<int>(tensor.head_stride),
             side.pitch * (paired_tokens ? 2 : 1), side.pitch * (paired_tokens ? 1 : 8)};
   }
 };
@@ -56,15 +57,18 @@ struct TileSource {
 class RingBase {
  public:
   DEVICE RingBase(const MmaParams& params, const BlockWork& work, const WarpRole& role)
-      : params_(params), work_(work), role_(role) {}
+      : params_(params),
+        work_(work),
+        role_(role),
+        first_slot_(params.ring + role.team * params.slot_bytes),
+        slot_stride_(params.teams.value * params.slot_bytes) {}
 
   DEVICE TileSource source(bool values) const {
     return {values ? params_.attention.v : params_.attention.k, values ? params_.v : params_.k, work_};
   }
 
  protected:
-  DEVICE int slot_index(int slot) const { return slot * params_.teams + role_.team; }
-  DEVICE int slot_offset(int slot) const { return params_.ring + slot_index(slot) * params_.slot_bytes; }
+  DEVICE int slot_offset(int slot) const { return first_slot_ + slot * slot_stride_; }
   DEVICE int spent_slot() const {
     const int slot = slot_ + params_.lead;
     return slot < params_.slots ? slot : slot - params_.slots;
@@ -80,14 +84,15 @@ class RingBase {
   const MmaParams& params_;
   const BlockWork& work_;
   const WarpRole& role_;
+  const int first_slot_, slot_stride_;
   // The slot to read next, and the parity of the laps made so far.
   int slot_ = 0;
   uint32_t parity_ = 0;
 };
 
-// Every warp of a team makes the same calls: `fill` for each slot but the last, then `acquire` and `release`
-// for each tile. `acquire` returns the slot's offset, and refills the slot before it. Both take whether there
-// is a tile to fetch, and a function that gives its first key.
+// Every warp of a team makes the same calls: `prepare`, `start` and `fill` for the first `lead` tiles, then
+// `acquire` and `release` for each tile. `acquire` returns the slot's offset, and refills a slot that is
+// spent. It and `fill` take whether there is a tile to fetch, and a function that gives its first key.
 #if __CUDA_ARCH__ >= 900
 
 // Bulk copies, which the team's warps issue in turn. A slot has one barrier for full and one for empty.
@@ -95,23 +100,27 @@ class Ring : public RingBase {
  public:
   using RingBase::RingBase;
 
-  // The block must synchronise before the first `fill`.
-  DEVICE void init() const {
-    if (threadIdx.x < params_.slots * params_.teams) {
-      init_barrier(full_barrier(threadIdx.x), 1);
-      init_barrier(empty_barrier(threadIdx.x), params_.team_warps.value);
+  // The block must synchronise between this and `start`. It reads no input: the L2 cache is coherent, so
+  // prefetching is safe while an earlier kernel is still writing the rows.
+  DEVICE void prepare() {
+    if (role_.member == 0 && lane_index() < params_.slots) {
+      init_barrier(full_barrier(lane_index()), 1);
+      init_barrier(empty_barrier(lane_index()), params_.team_warps.value);
       fence_before_bulk_copies();
     }
-  }
-
-  // The L2 cache is coherent, so this is safe while an earlier kernel is still writing the rows.
-  DEVICE void prefetch() const {
+#pragma unroll 1
     for (int turn = role_.member; turn < params_.early_tiles; turn += params_.team_warps.value) {
-      const int tile = role_.team + turn * params_.teams;
+      const int tile = role_.team + turn * params_.teams.value;
       if (tile >= work_.tiles) return;
       const Segment mine = lane_segment(0, work_.first_key_of(tile));
       if (mine.bytes) prefetch_bulk(mine.source, mine.bytes);
+      if (turn == 0) first_ = mine;
     }
+  }
+
+  // Fetches the team's first tile.
+  DEVICE void start() {
+    if (take_turn() && role_.team < work_.tiles) copy(0, first_);
   }
 
   // Every thread calls this after its last ordinary use of memory that a `fill` will overwrite.
@@ -127,22 +136,22 @@ class Ring : public RingBase {
     if (take_turn() && wanted) {
       const int slot = spent_slot();
       const Segment mine = lane_segment(slot, first_key());
-      await_phase(empty_barrier(slot_index(slot)), parity_ ^ (slot > slot_));
+      await_phase(empty_barrier(slot), parity_ ^ (slot > slot_));
       copy(slot, mine);
     }
-    await_phase(full_barrier(slot_index(slot_)), parity_);
+    await_phase(full_barrier(slot_), parity_);
     return slot_offset(slot_);
   }
 
   DEVICE void release() {
     __syncwarp();
-    if (lane_index() == 0) arrive(empty_barrier(slot_index(slot_)));
+    if (lane_index() == 0) arrive(empty_barrier(slot_));
     step();
   }
 
  private:
-  DEVICE int full_barrier(int index) const { return params_.barriers + 16 * index; }
-  DEVICE int empty_barrier(int index) const { return full_barrier(index) + 8; }
+  DEVICE int full_barrier(int slot) const { return barriers_ + 16 * slot; }
+  DEVICE int empty_barrier(int slot) const { return full_barrier(slot) + 8; }
   DEVICE Segment lane_segment(int slot, int first_key) const {
     return segment(lane_index() >= kTileKeys, slot, first_key, lane_index() % kTileKeys);
   }
@@ -155,7 +164,7 @@ class Ring : public RingBase {
 
   DEVICE void copy(int slot, const Segment& mine) const {
     const uint32_t bytes = __reduce_add_sync(kAllLanes, mine.bytes);
-    const int full = full_barrier(slot_index(slot));
+    const int full = full_barrier(slot);
     if (mine.tail) {
       mine.copy_tail();
       hand_over();
@@ -167,7 +176,9 @@ class Ring : public RingBase {
     __syncwarp();
   }
 
+  const int barriers_ = params_.barriers + 16 * params_.slots * role_.team;
   int calls_to_turn_ = role_.member;
+  Segment first_{};
 };
 
 #else
@@ -177,8 +188,10 @@ class Ring : public RingBase {
  public:
   using RingBase::RingBase;
 
-  DEVICE void init() const {}
-  DEVICE void prefetch() const {}
+  DEVICE void prepare() const {}
+  DEVICE void start() const {
+    fill(0, role_.team < work_.tiles, [&] { return work_.first_key_of(role_.team); });
+  }
   static DEVICE void hand_over() {}
 
   template <class FirstKey>

@@ -11,7 +11,8 @@ namespace turbo_fattn {
 // for each tile whether any key is visible and whether any entry is not zero. Each team then packs its
 // visible tiles into a list, in the same memory.
 //
-// The order is `clear`, `summarise`, `list`, `start`, with the block synchronised between each and the next.
+// The order is `clear` and `prepare`, `summarise`, `list`, `start`, with the block synchronised between each
+// and the next.
 class TileSchedule {
  public:
   DEVICE TileSchedule(const MmaParams& params, const BlockWork& work, const WarpRole& role)
@@ -20,34 +21,47 @@ class TileSchedule {
     const bool distance_bias = attention.slope_step != 0 && !attention.mask.data;
     unmasked_ = {visible_keys(attention, work.last_query).start,
                  distance_bias ? 0 : visible_keys(attention, work.first_query).end};
-    turns_ = (work.tiles - role.team + params.teams - 1) / params.teams;
+    turns_ = divide(work.tiles - role.team + params.teams.value - 1, params.teams);
     summarised_turns_ = min(turns_, params.summarised_turns);
   }
 
   DEVICE void clear() const {
-    for (int word = threadIdx.x; 2 * word < params_.summarised_turns * params_.teams; word += blockDim.x) {
+    for (int word = threadIdx.x; 2 * word < params_.summarised_turns * int(params_.teams.value);
+         word += blockDim.x) {
       shared_at<uint32_t>(params_.summaries)[word] = 0;
     }
   }
 
+  // Finds this thread's first piece of the mask, and has it brought near.
+  DEVICE void prepare() {
+    tiles_ = min(work_.tiles, params_.summarised_turns * int(params_.teams.value));
+    // Few tiles leave threads to spare, which then take other queries. The last warps have least else to do.
+    tile_bits_ = min(32 - __clz(max(tiles_, 1) - 1), 4 + __ffs(warp_count()));
+    const int thread = blockDim.x - 1 - threadIdx.x;
+    tile_ = thread & ((1 << tile_bits_) - 1);
+    query_ = work_.first_query + (thread >> tile_bits_);
+    if (query_ > work_.last_query) tile_ = tiles_;
+    entries_ =
+        row_at(params_.attention.mask, work_.batch, query_, work_.first_head * params_.attention.group.value);
+    if (tile_ < tiles_) prefetch(entries_ + 2 * int64_t{work_.first_key_of(tile_)});
+    pin(tile_), pin(entries_);
+  }
+
   DEVICE void summarise() const {
     const AttentionParams& attention = params_.attention;
-    const int tiles = min(work_.tiles, params_.summarised_turns * params_.teams);
-    const int queries = work_.last_query - work_.first_query + 1;
     const int heads = attention.mask.head_stride ? work_.heads * attention.group.value : 1;
-    // Few tiles leave threads to spare, which then take other queries.
-    const int tile_bits = min(32 - __clz(max(tiles, 1) - 1), 5 + __ffs(warp_count()) - 1);
-    for (int tile = threadIdx.x & ((1 << tile_bits) - 1); tile < tiles; tile += 1 << tile_bits) {
+    const int query_step = blockDim.x >> tile_bits_;
+#pragma unroll 1
+    for (int tile = tile_; tile < tiles_; tile += 1 << tile_bits_) {
       const int key = work_.first_key_of(tile), keys = min(kTileKeys, attention.keys - key);
+      const char* entries = entries_ + 2 * int64_t{key};
       uint32_t summary = 0;
 #pragma unroll 1
-      for (int query = threadIdx.x >> tile_bits; query < queries; query += blockDim.x >> tile_bits) {
+      for (int query = query_; query <= work_.last_query; query += query_step) {
 #pragma unroll 1
-        for (int head = 0; head < heads; ++head) {
-          const char* row = row_at(attention.mask, work_.batch, work_.first_query + query,
-                                   work_.first_head * attention.group.value + head);
-          summary |= summary_of(row + 2 * int64_t{key}, keys);
-        }
+        for (int head = 0; head < heads; ++head)
+          summary |= summary_of(entries + head * attention.mask.head_stride, keys);
+        entries += query_step * attention.mask.token_stride;
       }
       if (summary) atomicOr(shared_at<uint32_t>(params_.summaries) + tile / 2, summary << 16 * (tile % 2));
     }
@@ -83,7 +97,7 @@ class TileSchedule {
   DEVICE Tile operator[](int index) const {
     uint32_t entry = 2 * (index - listed_ + summarised_turns_) + (params_.summarised_turns ? kNonZero : 0);
     if (index < listed_) entry = note(index);
-    const int key = work_.first_key_of(role_.team + entry / 2 * params_.teams);
+    const int key = work_.first_key_of(role_.team + entry / 2 * int(params_.teams.value));
     return {key, bool((key < unmasked_.start) | (key + kTileKeys > unmasked_.end) | (entry & kNonZero))};
   }
 
@@ -91,7 +105,7 @@ class TileSchedule {
   static constexpr uint32_t kNonZero = 1, kVisible = 2;
 
   DEVICE uint16_t& note(int turn) const {
-    return shared_at<uint16_t>(params_.summaries)[role_.team + turn * params_.teams];
+    return shared_at<uint16_t>(params_.summaries)[role_.team + turn * int(params_.teams.value)];
   }
 
   static DEVICE uint32_t summary_of(const char* entries, int keys) {
@@ -117,6 +131,9 @@ class TileSchedule {
   // The keys that every query of the block sees with no bias but the mask tensor's.
   KeyRange unmasked_;
   int turns_, summarised_turns_, listed_;
+  // This thread's share of the mask.
+  int tiles_, tile_bits_, tile_, query_;
+  const char* entries_;
 };
 
 }  // namespace turbo_fattn

@@ -8,7 +8,8 @@ namespace turbo_fattn {
 
 struct WarpRole {
   int team, member;
-  // Counted from the block's first. `columns` is not positive for a warp past the last head or column.
+  // Counted from the block's first. A warp past the last head or column has no columns: it keeps in step with
+  // its team, and its results are dropped.
   int head, first_column, columns;
 
   DEVICE WarpRole(const MmaParams& params, const BlockWork& work, int warp_columns, int warp) {
@@ -16,7 +17,14 @@ struct WarpRole {
     member = take_coordinate(team, params.team_warps);
     head = member;
     first_column = take_coordinate(head, params.column_groups) * warp_columns;
-    columns = head < work.heads ? min(warp_columns, work.columns - first_column) : 0;
+    columns = head < work.heads ? min(warp_columns, max(work.columns - first_column, 0)) : 0;
+    head = min(head, work.heads - 1);
+  }
+
+  // Columns past the block's last repeat it.
+  DEVICE Column column(const BlockWork& work, int index) const {
+    return {work.batch, work.first_head + head,
+            work.first_column + min(first_column + index, work.columns - 1)};
   }
 };
 

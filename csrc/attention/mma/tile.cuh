@@ -23,9 +23,11 @@ struct TileOperand : FragmentDecoder<kFormat> {
   TileRows first_slot;
   int dim;
 
-  DEVICE TileOperand(int table, const TileRows& rows, int dim) : Decoder(table), first_slot(rows), dim(dim) {}
+  DEVICE TileOperand(int table, const TileRows& rows, int dim) : Decoder(table), first_slot(rows), dim(dim) {
+    pin(first_slot.scored), pin(first_slot.summed);
+  }
 
-  DEVICE TileRows rows(int slot) const { return {first_slot.start + slot, first_slot.near, first_slot.far}; }
+  DEVICE TileRows rows(int slot) const { return first_slot.moved(slot); }
 
   template <class Visit>
   DEVICE void for_each_span(Visit visit) const {
@@ -120,7 +122,7 @@ struct Accumulator {
         too_large |= scores[tile][i] - softmax[tile][i % 2].reference > kCeiling - survey.size.of[i / 2];
       }
     }
-    if (__any_sync(kAllLanes, too_large)) {
+    if (__builtin_expect(__any_sync(kAllLanes, too_large), false)) {
       // Rounding would garble the offset of a huge score. Without one, the product is at most the scale.
       const auto level = [&](float score, int half) {
         return fabsf(score) < 0x1p23f ? score + (survey.size.of[half] - kTarget) : score;
@@ -181,13 +183,10 @@ DEVICE void mask_scores(FragmentC (&scores)[kTiles], const MmaParams& params, co
                        first_key + (params.paired_tokens ? 2 * g + 1 : g + 8)};
   UNROLL for (int tile = 0; tile < kTiles; ++tile) {
     UNROLL for (int i = 0; i < 2; ++i) {
-      int column =
-          work.first_column + role.first_column + min(8 * tile + 2 * fragment_t() + i, role.columns - 1);
-      // Keeps the compiler from hoisting each column's mask out of the key loop, where it would hold
-      // registers.
-      asm volatile("" : "+r"(column));
-      const RowMask mask(params.attention,
-                         query_row(params.attention, work.batch, work.first_head + role.head, column));
+      int column = 8 * tile + 2 * fragment_t() + i;
+      // Hoisted out of the key loop, the masks would hold too many registers.
+      pin(column);
+      const RowMask mask(params.attention, role.column(work, column).row(params.attention));
       UNROLL for (int half = 0; half < 2; ++half) {
         scores[tile][i + 2 * half] = mask.apply(scores[tile][i + 2 * half], mask.entry(keys[half]));
       }

@@ -66,6 +66,7 @@ pub(crate) struct SharedMemory {
     pub v: Side,
     pub paired_tokens: bool,
     pub summarised_turns: usize,
+    pub warp_columns: usize,
     pub barriers: usize,
     pub list_lengths: usize,
     pub summaries: usize,
@@ -95,7 +96,8 @@ impl SharedMemory {
         };
         let slot_bytes = k.bytes + v.bytes;
         let warps = layout.heads * layout.column_groups * layout.teams;
-        let rows = heads * problem.columns().min(layout.column_groups * layout.column_tiles * TILE_COLUMNS);
+        let warp_columns = problem.columns().min(layout.column_tiles * TILE_COLUMNS);
+        let rows = heads * layout.column_groups * warp_columns;
         let summarised_turns =
             if problem.mask.is_some() { turns.clamp(1, MOST_SUMMARIES / layout.teams) } else { 0 };
 
@@ -129,6 +131,7 @@ impl SharedMemory {
             v,
             paired_tokens: leading.pitch % WORD == WORD / 2,
             summarised_turns,
+            warp_columns,
             barriers,
             list_lengths,
             summaries,
