@@ -74,8 +74,10 @@ typedef struct {
   /** Byte offsets in shared memory. */
   int32_t k_table, v_table, barriers, list_lengths, summaries, ring;
   int32_t query_rows, query_scales, result_rows, result_states;
-  /** The most columns that one warp has. */
-  int32_t warp_columns;
+  /** The most columns that a block has for one head. */
+  Divisor block_columns;
+  /** Whether the query rows lie in slots that later tiles need. */
+  int32_t queries_in_ring;
   int32_t slot_bytes, query_pitch, result_pitch;
 } MmaParams;
 

@@ -1,7 +1,5 @@
-// Turns a warp's partial result into output, or leaves it in the workspace for the merge kernel.
+// Turns a run of a partial result into output, or leaves it in the workspace for the merge kernel.
 #pragma once
-
-#include <type_traits>
 
 #include "attention/softmax.cuh"
 #include "attention/work.cuh"
@@ -9,8 +7,11 @@
 
 namespace turbo_fattn {
 
-// `result` covers every key. This lane's values start at `first`, and go to `quad`.
-DEVICE void write_output(const AttentionParams& params, int head, char* quad, int first, Partial result) {
+// `result` covers every key. This lane's values start at `first`, and go to `address`. The whole warp must
+// call, and a lane with nothing to write passes a `first` past the row's end.
+template <int kCount>
+DEVICE void write_output(const AttentionParams& params, int head, char* address, int first,
+                         Partial<kCount> result) {
   float total = result.softmax.sum, factor = 1;
   if (params.sinks) {
     const float sink = params.sinks[head] * kLog2E;
@@ -20,58 +21,51 @@ DEVICE void write_output(const AttentionParams& params, int head, char* quad, in
   if (params.unrotate_output) unrotate(result.values);
   factor = total == 0 ? 0 : __fdividef(factor, total);
   // Adding zero clears the sign that the rotation gives a zero.
-  UNROLL for (float& value : result.values) value = fmaf(value, factor, 0);
-  store_plain(params.out, quad, first, result.values);
+  UNROLL for (int i = 0; i < kCount; ++i) result.values[i] = fmaf(result.values[i], factor, 0);
+  store_plain(params.out, address, first, result.values);
 }
-
-// The state of one run of a split's partial result. Its stored values count in `unit`s.
-struct alignas(16) StoredState {
-  Softmax softmax;
-  float unit = 0;
-};
 
 // The workspace is indexed by [column][run][split]. The paths that work in f16 store f16 values.
 template <Format kStored>
 struct RunPartials {
-  using Values = std::conditional_t<kStored == kF32, uint4, uint2>;
+  static constexpr int kValueBytes = FormatSpec<kStored>::kBlockBytes, kRunBytes = kRun * kValueBytes;
 
-  StoredState* states;
-  // This lane's values in the first split. Those of the next are 32 further on.
-  Values* values;
+  // The softmax's reference and sum, and the unit that the values count in.
+  float4* states;
+  char* values;
 
-  DEVICE RunPartials(const AttentionParams& params, const Column& column, int run, int split) {
-    const int flat_column =
-        (column.batch * params.kv_heads.value + column.kv_head) * params.columns.value + column.index;
-    const size_t entry =
-        size_t{uint32_t(flat_column * params.value_runs + run)} * params.splits.value + split;
-    states = static_cast<StoredState*>(params.partial_states) + entry;
-    values = static_cast<Values*>(params.partial_values) + (32 * entry + lane_index());
+  DEVICE RunPartials(const AttentionParams& params, const Column& column, int first, int split) {
+    const int head = column.batch * params.kv_heads.value + column.kv_head;
+    const uint32_t run = (head * params.columns.value + column.index) * params.value_runs + first / kRun;
+    const size_t entry = size_t{run} * params.splits.value + split;
+    states = static_cast<float4*>(params.partial_states) + entry;
+    values = static_cast<char*>(params.partial_values) + entry * kRunBytes + first % kRun * kValueBytes;
   }
 };
 
-// `result` covers one run of a column's values over the keys of one split.
-template <Format kStored>
-DEVICE void write_result(const AttentionParams& params, const Column& column, int run, int split,
-                         const Partial& result) {
-  const Quad& x = result.values;
+// `result` has a column's values from `first` on, over the keys of one split. The whole warp must call.
+template <Format kStored, int kCount>
+DEVICE void write_result(const AttentionParams& params, const Column& column, int first, int split,
+                         const Partial<kCount>& result, bool live = true) {
   if (params.splits.value == 1) {
     const QueryRow row = column.row(params);
-    const int first = run * kRun + 4 * lane_index();
-    return write_output(params, row.head, row.in(params.out, first), first, result);
+    return write_output(params, row.head, row.in(params.out, first), live ? first : params.out.dim, result);
   }
-  const RunPartials<kStored> partials(params, column, run, split);
+  const RunPartials<kStored> partials(params, column, first, split);
+  const auto& x = result.values;
   float unit = 1;
   if constexpr (kStored == kF32) {
-    *reinterpret_cast<float4*>(partials.values) = as_float4(x);
+    if (live) *reinterpret_cast<float4*>(partials.values) = as_float4(x);
   } else {
-    const HalfRange range(max_lanes<1, 32>(largest_magnitude_bits(x)));
-    *partials.values = {to_half_pair(x[0] * range.gain, x[1] * range.gain),
-                        to_half_pair(x[2] * range.gain, x[3] * range.gain)};
+    const HalfRange range(max_lanes<1, kRun / kCount>(largest_magnitude(x)));
+    const auto pair = [&](int i) { return to_half_pair(x[i] * range.gain, x[i + 1] * range.gain); };
+    UNROLL for (int i = 0; i < kCount; i += 8) {
+      if (live)
+        reinterpret_cast<uint4*>(partials.values)[i / 8] = {pair(i), pair(i + 2), pair(i + 4), pair(i + 6)};
+    }
     unit = range.unit;
   }
-  if (lane_index() == 0) {
-    *reinterpret_cast<float4*>(partials.states) = {result.softmax.reference, result.softmax.sum, unit, 0};
-  }
+  if (live && first % kRun == 0) *partials.states = {result.softmax.reference, result.softmax.sum, unit, 0};
 }
 
 }  // namespace turbo_fattn

@@ -6,13 +6,12 @@ namespace turbo_fattn {
 
 // The loads of kBatch splits are in flight together, and lane i weighs the i-th.
 template <Format kStored, int kBatch>
-DEVICE void merge_batch(Partial& merged, const RunPartials<kStored>& partials, int count) {
+DEVICE void merge_batch(Partial<4>& merged, const RunPartials<kStored>& partials, int count) {
   float4 stored = {Softmax{}.reference, 0, 0, 0};
-  if (lane_index() < min(count, kBatch))
-    stored = reinterpret_cast<const float4*>(partials.states)[lane_index()];
-  typename RunPartials<kStored>::Values bits[kBatch] = {};
+  if (lane_index() < min(count, kBatch)) stored = partials.states[lane_index()];
+  uint4 bits[kBatch] = {};
   UNROLL for (int split = 0; split < kBatch; ++split) {
-    if (split < count) bits[split] = partials.values[32 * split];
+    if (split < count) bits[split] = load_quad<kStored>(partials.values + split * partials.kRunBytes);
   }
   const float factor = merged.softmax.raise_to(max_lanes<1, 32>(stored.x));
   const float weight = merged.softmax.weight(stored.x), unit_weight = weight * stored.z;
@@ -21,11 +20,7 @@ DEVICE void merge_batch(Partial& merged, const RunPartials<kStored>& partials, i
   UNROLL for (int split = 0; split < kBatch; ++split) {
     const float split_weight = __shfl_sync(kAllLanes, unit_weight, split);
     Quad values;
-    if constexpr (kStored == kF32) {
-      widen_plain(values, kF32, bits[split]);
-    } else {
-      widen_plain(values, kF16, {bits[split].x, bits[split].y, 0, 0});
-    }
+    widen_quad<kStored>(values, bits[split]);
     UNROLL for (int i = 0; i < 4; ++i) merged.values[i] += split_weight * values[i];
   }
 }
@@ -43,15 +38,16 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
   const int warp = warp_index(), warps = warp_count(), lane = lane_index();
   const int share = (params.splits.value + warps - 1) / warps, first = blockIdx.y * kRun + 4 * lane;
   int count = min(share, static_cast<int>(params.splits.value) - warp * share);
-  RunPartials<kStored> partials(params, column, blockIdx.y, warp * share);
+  RunPartials<kStored> partials(params, column, first, warp * share);
   const QueryRow row = column.row(params);
   char* quad = row.in(params.out, first);
   pin(count), pin(partials.states), pin(partials.values), pin(quad);
 
   await_previous_kernel();
-  Partial result;
+  Partial<4> result;
 #pragma unroll 1
-  for (; count > 0; count -= kBatch, partials.states += kBatch, partials.values += 32 * kBatch) {
+  for (; count > 0;
+       count -= kBatch, partials.states += kBatch, partials.values += kBatch * partials.kRunBytes) {
     merge_batch<kStored, kBatch>(result, partials, count);
   }
   if (warps > 1) {
@@ -59,9 +55,9 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
     warp_values[warp][lane] = as_float4(result.values);
     __syncthreads();
     if (warp != 0) return;
-    result = merge_partials<kMergeWarps>(
+    result = merge_partials<4, kMergeWarps>(
         kMergeWarps, [&](int part) { return warp_states[part]; },
-        [&](int part) { return warp_values[part][lane]; });
+        [&](int part, int) { return warp_values[part][lane]; });
   }
   write_output(params, row.head, quad, first, result);
 }

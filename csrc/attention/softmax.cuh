@@ -25,45 +25,52 @@ struct alignas(8) Softmax {
   }
 };
 
-// A weighted sum of 128 values over some keys, four values in each lane, with its softmax state.
+// A run of weighted sums over some keys, kCount in each lane, with its softmax state.
+template <int kCount>
 struct Partial {
   Softmax softmax;
-  Quad values = {};
+  float values[kCount] = {};
 };
 
-// Merges `count` partial results in shared memory, given the state and this lane's values of each.
-template <int kUnrolled, class StateAt, class ValuesAt>
-DEVICE Partial merge_partials(int count, StateAt state_at, ValuesAt values_at) {
-  Partial merged;
-#pragma unroll kUnrolled
-  for (int part = 0; part < count; ++part) {
-    merged.softmax.reference = fmaxf(merged.softmax.reference, state_at(part).reference);
+// Merges `count` partial results in shared memory, given the state of each and this lane's quads of it.
+template <int kCount, int kUnrolled, class StateAt, class QuadAt>
+DEVICE Partial<kCount> merge_partials(int count, StateAt state_at, QuadAt quad_at) {
+  Partial<kCount> merged;
+#pragma unroll 1
+  for (int first = 0; first < count; first += 4) {
+    UNROLL for (int part = first; part < first + 4; ++part) {
+      merged.softmax.reference = fmaxf(merged.softmax.reference, state_at(min(part, count - 1)).reference);
+    }
   }
 #pragma unroll kUnrolled
   for (int part = 0; part < count; ++part) {
     const Softmax state = state_at(part);
     const float weight = merged.softmax.weight(state.reference);
-    Quad values;
-    copy_quad(values, values_at(part));
+    float values[kCount];
+    set_quads(values, [&](Quad& quad, int first) { copy_quad(quad, quad_at(part, first)); });
     merged.softmax.sum += weight * state.sum;
-    UNROLL for (int i = 0; i < 4; ++i) merged.values[i] += weight * values[i];
+    UNROLL for (int i = 0; i < kCount; ++i) merged.values[i] += weight * values[i];
   }
   return merged;
+}
+
+// The largest magnitude among the values, ignoring NaN.
+template <int kCount>
+DEVICE float largest_magnitude(const float (&x)[kCount]) {
+  float largest[4] = {};
+  UNROLL for (int i = 0; i < kCount; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(x[i]));
+  return fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
 }
 
 // A power of two that brings a row's largest magnitude near 2^12, so that the row keeps its precision in f16.
 struct HalfRange {
   float gain, unit;
 
-  DEVICE explicit HalfRange(uint32_t largest_magnitude_bits) {
-    const uint32_t exponent = max(largest_magnitude_bits >> 23, 40u) - 12;
+  DEVICE explicit HalfRange(float largest_magnitude) {
+    const uint32_t exponent = max(__float_as_uint(largest_magnitude) >> 23, 40u) - 12;
     gain = __uint_as_float((254 - exponent) << 23);
     unit = __uint_as_float(exponent << 23);
   }
 };
-
-DEVICE uint32_t largest_magnitude_bits(const Quad& x) {
-  return magnitude_bits(fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))));
-}
 
 }  // namespace turbo_fattn

@@ -139,9 +139,10 @@ __global__ void __maxnreg__(128) attend_vec(const __grid_constant__ AttentionPar
   for (int item = warp; item < memory.key_runs * kVecColumns; item += warps) {
     const int run = item / kVecColumns, column = item % kVecColumns;
     const int first = run * kRun + 4 * lane;
-    const char* quad = column_at(column).row(params).in(params.q, first);
+    PlainBits<4> bits;
+    bits.load(params.q, column_at(column).row(params).in(params.q, first), first);
     Quad query;
-    widen_plain(query, params.q.format, load_plain_bits(params.q, quad, first));
+    bits.widen(query, params.q.format);
     if (kIsTurbo<kKey> && params.rotate_query) rotate(query);
     memory.query(run, column) = as_float4(query);
   }
@@ -176,10 +177,10 @@ __global__ void __maxnreg__(128) attend_vec(const __grid_constant__ AttentionPar
   for (int item = warp; item < memory.value_runs * kVecColumns; item += warps) {
     const int run = item / kVecColumns, column = item % kVecColumns;
     if (column >= work.columns) continue;
-    const Partial result = merge_partials<2>(
+    const auto result = merge_partials<4, 2>(
         warps, [&](int part) { return memory.states(part)[column]; },
-        [&](int part) { return memory.sums(part, run, column); });
-    write_result<kF32>(params, column_at(column), run, work.split, result);
+        [&](int part, int) { return memory.sums(part, run, column); });
+    write_result<kF32>(params, column_at(column), run * kRun + 4 * lane, work.split, result);
   }
 }
 

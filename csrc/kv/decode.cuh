@@ -21,19 +21,24 @@ class LaneTable {
  public:
   template <class ValueOf>
   DEVICE explicit LaneTable(ValueOf value_of) {
-    if constexpr (kIsTurbo<kFormat>) {
-      constexpr int kLevels = 1 << FormatSpec<kFormat>::kBits;
-      UNROLL for (int code = 0; code < kLevels; ++code) {
-        const float value = value_of(FormatSpec<kFormat>{}, code);
-        mine_ = lane_index() % kLevels == code ? value : mine_;
-      }
-    }
+    if constexpr (kIsTurbo<kFormat>) mine_ = select<0, 1 << FormatSpec<kFormat>::kBits>(value_of);
   }
 
   // The whole warp must call. Bits above the code's are ignored.
   DEVICE float operator[](uint32_t code) const { return __shfl_sync(kAllLanes, mine_, code); }
 
  private:
+  template <int kFirst, int kCount, class ValueOf>
+  static DEVICE float select(ValueOf value_of) {
+    if constexpr (kCount == 1) {
+      return value_of(FormatSpec<kFormat>{}, kFirst);
+    } else {
+      const float low = select<kFirst, kCount / 2>(value_of),
+                  high = select<kFirst + kCount / 2, kCount / 2>(value_of);
+      return lane_index() & kCount / 2 ? high : low;
+    }
+  }
+
   float mine_ = 0;
 };
 
@@ -48,11 +53,8 @@ template <Format kFormat>
 DEVICE void decode_quad(Quad& x, const char* row, uint32_t first, const LaneCentroids<kFormat>& centroids) {
   using Spec = FormatSpec<kFormat>;
   const char* block = row + first / Spec::kBlockValues * Spec::kBlockBytes;
-  if constexpr (kFormat == kF32) {
-    copy_quad(x, *reinterpret_cast<const float4*>(block));
-  } else if constexpr (kIsPlain<kFormat>) {
-    const uint2 pairs = *reinterpret_cast<const uint2*>(block);
-    widen_plain(x, kFormat, {pairs.x, pairs.y, 0, 0});
+  if constexpr (kIsPlain<kFormat>) {
+    widen_quad<kFormat>(x, load_quad<kFormat>(block));
   } else {
     const uint32_t index = first % Spec::kBlockValues;
     const char* codes = block + kCodesOffset;

@@ -1,4 +1,4 @@
-// Encodes a run of 128 values, of which each of 8 adjacent lanes holds 16.
+// Encodes a run of 128 values, a share in each of 8 lanes.
 //
 // Every step is rounded on its own and in the CPU back end's order, so that both give the same bytes.
 #pragma once
@@ -8,12 +8,7 @@
 
 namespace turbo_fattn {
 
-constexpr int kShare = 16;
-constexpr int kRunLanes = kRun / kShare;
-using Share = float[kShare];
-
 // The encoders take where the run goes, and return status bits.
-DEVICE int share_start() { return lane_index() % kRunLanes * kShare; }
 
 constexpr uint32_t kInfinityBits = 0x7f800000;
 
@@ -37,31 +32,30 @@ DEVICE uint32_t store_scale(char* block, bool stores, float scale, bool finite) 
   return !finite ? kStatusNonFinite : fabsf(scale) > kLargestHalf ? kStatusSaturated : 0;
 }
 
-// Packs bits kLowest to kLowest + kBits - 1 of each code, the first code lowest.
-template <int kBits, int kLowest = 0>
-DEVICE void store_codes(char* address, const uint32_t (&codes)[kShare], bool finite) {
+// Packs 16 fields of kBits, the first one lowest. Bits above a field's low half are ignored.
+template <int kBits, class FieldAt>
+DEVICE void store_fields(char* address, bool finite, FieldAt field_at) {
   constexpr int kPerHalfword = 16 / kBits;
   UNROLL for (int halfword = 0; halfword < kBits; ++halfword) {
     uint32_t bits = 0;
-    UNROLL for (int i = 0; i < kPerHalfword; ++i) {
-      bits += (codes[halfword * kPerHalfword + i] >> kLowest & ((1 << kBits) - 1)) << kBits * i;
-    }
+    UNROLL for (int i = 0; i < kPerHalfword; ++i) bits += field_at(halfword * kPerHalfword + i) << kBits * i;
     store_halfword(address + 2 * halfword, finite ? bits : 0);
   }
 }
 
-// The number of thresholds that are at most `value`, by bisection.
+// The number of thresholds that are at most `value`, by bisection, in the low half of the result. It is
+// counted in the mantissa of 2^23, because the float pipe is twice as wide as the integer one.
 template <Format kFormat>
 DEVICE uint32_t nearest_code(float value, const LaneTable<kFormat>& least_values) {
-  using Spec = FormatSpec<kFormat>;
-  constexpr int kHalf = 1 << (Spec::kBits - 1);
-  const float low_middle = Spec::threshold(kHalf / 2 - 1), high_middle = Spec::threshold(3 * kHalf / 2 - 1);
-  uint32_t code = value >= 0 ? kHalf : 0;
-  if (value >= (value >= 0 ? high_middle : low_middle)) code += kHalf / 2;
+  constexpr int kHalf = 1 << (FormatSpec<kFormat>::kBits - 1);
+  const float middle = FormatSpec<kFormat>::threshold(3 * kHalf / 2 - 1);
+  const float positive = one_if_at_least(value, 0);
+  float code = fmaf(positive, kHalf, 0x1p23f);
+  code = fmaf(one_if_at_least(value, fmaf(positive, 2 * middle, -middle)), kHalf / 2, code);
   UNROLL for (int step = kHalf / 4; step > 0; step /= 2) {
-    if (value >= least_values[code + step]) code += step;
+    code = fmaf(one_if_at_least(value, least_values[__float_as_uint(code + step)]), step, code);
   }
-  return code;
+  return __float_as_uint(code);
 }
 
 template <Format kFormat>
@@ -89,9 +83,12 @@ DEVICE uint32_t encode_turbo(Share& x, char* block) {
     x[i] = centroids[codes[i]];
   }
   constexpr int kFieldBits = kFormat == kTurbo4 ? 4 : 2;
-  store_codes<kFieldBits>(block + kCodesOffset + share_start() * kFieldBits / 8, codes, finite);
-  if constexpr (kFormat == kTurbo3)
-    store_codes<1, 2>(block + kThirdBitsOffset + share_start() / 8, codes, finite);
+  store_fields<kFieldBits>(block + kCodesOffset + share_start() * kFieldBits / 8, finite,
+                           [&](int i) { return kFormat == kTurbo3 ? codes[i] & 3 : codes[i]; });
+  if constexpr (kFormat == kTurbo3) {
+    store_fields<1>(block + kThirdBitsOffset + share_start() / 8, finite,
+                    [&](int i) { return codes[i] >> 2 & 1; });
+  }
   return store_scale(block, share_start() == 0, __fdiv_rn(length, run_length(x)), finite);
 }
 
@@ -123,22 +120,26 @@ DEVICE uint32_t encode_ggml(const Share& x, char* run) {
 
   using Spec = FormatSpec<kFormat>;
   char* block = run + share_start() / Spec::kBlockValues * Spec::kBlockBytes;
-  if (leads || kFormat == kQ8_0) store_codes<8>(block + kCodesOffset + (leads ? 0 : kShare), codes, finite);
+  if (leads || kFormat == kQ8_0) {
+    store_fields<8>(block + kCodesOffset + (leads ? 0 : kShare), finite,
+                    [&](int i) { return codes[i] & 0xff; });
+  }
   return store_scale(block, leads, scale, finite);
 }
 
-DEVICE uint32_t encode_plain(const Share& x, char* run, int format, bool saturate) {
+DEVICE uint32_t encode_plain(Share& x, char* run, int format, bool saturate) {
   const float limit = !saturate || format == kF32 ? INFINITY : format == kF16 ? kLargestHalf : kLargestBfloat;
   uint32_t status = 0;
-  UNROLL for (int first = 0; first < kShare; first += 4) {
-    Quad quad;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const float value = x[first + i];
-      const bool clamps = isfinite(value) && fabsf(value) > limit;
-      status |= clamps ? kStatusSaturated : isfinite(value) ? 0 : kStatusNonFinite;
-      quad[i] = clamps ? copysignf(limit, value) : value;
+  if (largest_magnitude_bits<1>(x) > __float_as_uint(kLargestHalf)) {
+    UNROLL for (int i = 0; i < kShare; ++i) {
+      const bool clamps = isfinite(x[i]) && fabsf(x[i]) > limit;
+      status |= clamps ? kStatusSaturated : isfinite(x[i]) ? 0 : kStatusNonFinite;
+      x[i] = clamps ? copysignf(limit, x[i]) : x[i];
     }
-    store_aligned(run + (share_start() + first) * value_bytes(format), format, narrow_plain(quad, format));
+  }
+  UNROLL for (int first = 0; first < kShare; first += 4) {
+    store_aligned(run + (share_start() + first) * value_bytes(format), format,
+                  narrow_quad(x + first, format));
   }
   return status;
 }

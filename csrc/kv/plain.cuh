@@ -1,4 +1,4 @@
-// Four adjacent values of an f32, f16 or bf16 row whose format, length and alignment are known only at
+// Adjacent values of an f32, f16 or bf16 row whose format, length and alignment are known only at
 // run time.
 #pragma once
 
@@ -9,6 +9,23 @@
 namespace turbo_fattn {
 
 using Quad = float[4];
+
+// Where a warp handles four runs at once, each lane holds a share of one: 16 adjacent values.
+constexpr int kShare = 16;
+constexpr int kRunLanes = kRun / kShare;
+using Share = float[kShare];
+
+DEVICE int share_start() { return lane_index() % kRunLanes * kShare; }
+
+// Calls `make(quad, first)` for each four values.
+template <int kCount, class Make>
+DEVICE void set_quads(float (&x)[kCount], Make make) {
+  UNROLL for (int first = 0; first < kCount; first += 4) {
+    Quad quad;
+    make(quad, first);
+    UNROLL for (int i = 0; i < 4; ++i) x[first + i] = quad[i];
+  }
+}
 
 DEVICE void copy_quad(Quad& x, const float4& from) {
   x[0] = from.x;
@@ -21,64 +38,102 @@ DEVICE float4 as_float4(const Quad& x) { return {x[0], x[1], x[2], x[3]}; }
 
 DEVICE int value_bytes(int format) { return format == kF32 ? 4 : 2; }
 
-// The bits of values `first` to `first + 3`, which are at `quad`, with zeros past the row's end. Widening
-// them is a step of its own so that several loads can be in flight.
-DEVICE uint4 load_plain_bits(const RowTensor& tensor, const char* quad, int first) {
-  uint4 bits{};
-  if (tensor.aligned_quads) {
-    if (first < tensor.dim && tensor.format == kF32) bits = *reinterpret_cast<const uint4*>(quad);
-    if (first < tensor.dim && tensor.format != kF32) {
-      const uint2 pairs = *reinterpret_cast<const uint2*>(quad);
-      bits = {pairs.x, pairs.y, 0, 0};
-    }
-    return bits;
-  }
-#pragma unroll 1
-  for (int offset = min(tensor.dim - first, 4) * value_bytes(tensor.format) - 2; offset >= 0; offset -= 2) {
-    bits = {bits.x << 16 | load_halfword(quad + offset), __funnelshift_l(bits.x, bits.y, 16),
-            __funnelshift_l(bits.y, bits.z, 16), __funnelshift_l(bits.z, bits.w, 16)};
-  }
-  return bits;
+template <Format kFormat>
+DEVICE uint4 load_quad(const char* address) {
+  if constexpr (kFormat == kF32) return *reinterpret_cast<const uint4*>(address);
+  const uint2 pairs = *reinterpret_cast<const uint2*>(address);
+  return {pairs.x, pairs.y, 0, 0};
 }
 
-DEVICE void widen_plain(Quad& x, int format, const uint4& bits) {
+template <Format kFormat>
+DEVICE void widen_quad(Quad& x, const uint4& bits) {
   const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
-  if (format == kF32) {
-    UNROLL for (int i = 0; i < 4; ++i) x[i] = __uint_as_float(words[i]);
-  } else if (format == kF16) {
-    UNROLL for (int i = 0; i < 4; ++i) x[i] = from_half(words[i / 2] >> 16 * (i % 2));
-  } else {
-    UNROLL for (int i = 0; i < 4; ++i) x[i] = from_bfloat(words[i / 2] >> 16 * (i % 2));
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const uint16_t narrow = words[i / 2] >> 16 * (i % 2);
+    x[i] = kFormat == kF32   ? __uint_as_float(words[i])
+           : kFormat == kF16 ? from_half(narrow)
+                             : from_bfloat(narrow);
   }
 }
 
-DEVICE uint4 narrow_plain(const Quad& x, int format) {
+// kCount values of a row, from value `first` on, which are at `address`. Those past the row's end are zero.
+// Loading and widening are separate steps, so that other work can go between them.
+template <int kCount>
+class PlainBits {
+ public:
+  DEVICE void load(const RowTensor& tensor, const char* address, int first) {
+    const int count = tensor.dim - first;
+    UNROLL for (int quad = 0; quad < kCount / 4; ++quad) quads_[quad] = {};
+    if (!tensor.aligned_quads) {
+      load_halfwords(address, count, value_bytes(tensor.format));
+    } else if (tensor.format == kF32) {
+      UNROLL for (int quad = 0; quad < kCount / 4; ++quad) {
+        if (4 * quad < count) quads_[quad] = load_quad<kF32>(address + 16 * quad);
+      }
+    } else {
+      UNROLL for (int quad = 0; quad < kCount / 4; ++quad) {
+        if (4 * quad < count) quads_[quad] = load_quad<kF16>(address + 8 * quad);
+      }
+    }
+  }
+
+  DEVICE void widen(float (&x)[kCount], int format) const {
+    if (format == kF32) {
+      set_quads(x, [&](Quad& quad, int first) { widen_quad<kF32>(quad, quads_[first / 4]); });
+    } else if (format == kF16) {
+      set_quads(x, [&](Quad& quad, int first) { widen_quad<kF16>(quad, quads_[first / 4]); });
+    } else {
+      set_quads(x, [&](Quad& quad, int first) { widen_quad<kBf16>(quad, quads_[first / 4]); });
+    }
+  }
+
+ private:
+  DEVICE void load_halfwords(const char* address, int count, int bytes) {
+    UNROLL for (int quad = 0; quad < kCount / 4; ++quad) {
+      uint4& bits = quads_[quad];
+#pragma unroll 1
+      for (int offset = min(count, 4 * quad + 4) * bytes - 2; offset >= 4 * quad * bytes; offset -= 2) {
+        bits = {bits.x << 16 | load_halfword(address + offset), __funnelshift_l(bits.x, bits.y, 16),
+                __funnelshift_l(bits.y, bits.z, 16), __funnelshift_l(bits.z, bits.w, 16)};
+      }
+    }
+  }
+
+  uint4 quads_[kCount / 4];
+};
+
+DEVICE uint4 narrow_quad(const float* x, int format) {
   uint4 bits = {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]), __float_as_uint(x[3])};
   if (format == kF16) bits.x = to_half_pair(x[0], x[1]), bits.y = to_half_pair(x[2], x[3]);
   if (format == kBf16) bits.x = to_bfloat_pair(x[0], x[1]), bits.y = to_bfloat_pair(x[2], x[3]);
   return bits;
 }
 
-DEVICE void store_aligned(char* quad, int format, const uint4& bits) {
+DEVICE void store_aligned(char* address, int format, const uint4& bits) {
   if (format == kF32) {
-    *reinterpret_cast<uint4*>(quad) = bits;
+    *reinterpret_cast<uint4*>(address) = bits;
   } else {
-    *reinterpret_cast<uint2*>(quad) = {bits.x, bits.y};
+    *reinterpret_cast<uint2*>(address) = {bits.x, bits.y};
   }
 }
 
-// Stores those of values `first` to `first + 3`, which go to `quad`, that the row has room for.
-DEVICE void store_plain(const RowTensor& tensor, char* quad, int first, const Quad& x) {
-  uint4 bits = narrow_plain(x, tensor.format);
-  if (tensor.aligned_quads) {
-    if (first < tensor.dim) store_aligned(quad, tensor.format, bits);
-    return;
-  }
+// Stores, at `address`, those of a row's values from `first` on that it has room for.
+template <int kCount>
+DEVICE void store_plain(const RowTensor& tensor, char* address, int first, const float (&x)[kCount]) {
+  const int bytes = value_bytes(tensor.format);
+  UNROLL for (int done = 0; done < kCount; done += 4) {
+    const int count = min(tensor.dim - first - done, 4);
+    uint4 bits = narrow_quad(x + done, tensor.format);
+    if (tensor.aligned_quads) {
+      if (count > 0) store_aligned(address + done * bytes, tensor.format, bits);
+      continue;
+    }
 #pragma unroll 1
-  for (int offset = 0; offset < min(tensor.dim - first, 4) * value_bytes(tensor.format); offset += 2) {
-    store_halfword(quad + offset, bits.x);
-    bits = {__funnelshift_r(bits.x, bits.y, 16), __funnelshift_r(bits.y, bits.z, 16),
-            __funnelshift_r(bits.z, bits.w, 16), bits.w >> 16};
+    for (int offset = 0; offset < count * bytes; offset += 2) {
+      store_halfword(address + done * bytes + offset, bits.x);
+      bits = {__funnelshift_r(bits.x, bits.y, 16), __funnelshift_r(bits.y, bits.z, 16),
+              __funnelshift_r(bits.z, bits.w, 16), bits.w >> 16};
+    }
   }
 }
 

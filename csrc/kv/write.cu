@@ -4,21 +4,12 @@
 
 namespace turbo_fattn {
 
-template <class Load>
-DEVICE void load_quads(Share& x, Load load) {
-  UNROLL for (int first = 0; first < kShare; first += 4) {
-    Quad quad;
-    load(quad, first);
-    UNROLL for (int i = 0; i < 4; ++i) x[first + i] = quad[i];
-  }
-}
-
 template <Format kFormat>
 DEVICE void load_quantised(Share& x, const RowTensor& source, const char* row, int first) {
   const LaneCentroids<kFormat> centroids;
   // Lanes past the row's end decode its start, since they must join the shuffles. Nothing stores those.
   const int start = kIsTurbo<kFormat> || first < source.dim ? first : 0;
-  load_quads(x, [&](Quad& quad, int offset) { decode_quad<kFormat>(quad, row, start + offset, centroids); });
+  set_quads(x, [&](Quad& quad, int offset) { decode_quad<kFormat>(quad, row, start + offset, centroids); });
 }
 
 DEVICE void load_share(Share& x, const RowTensor& source, const char* row, int first) {
@@ -34,12 +25,9 @@ DEVICE void load_share(Share& x, const RowTensor& source, const char* row, int f
     case kTurbo4:
       return load_quantised<kTurbo4>(x, source, row, first);
     default:
-      uint4 bits[kShare / 4];
-      UNROLL for (int quad = 0; quad < kShare / 4; ++quad) {
-        bits[quad] =
-            load_plain_bits(source, row + (first + 4 * quad) * value_bytes(source.format), first + 4 * quad);
-      }
-      load_quads(x, [&](Quad& quad, int offset) { widen_plain(quad, source.format, bits[offset / 4]); });
+      PlainBits<kShare> bits;
+      bits.load(source, row + first * value_bytes(source.format), first);
+      bits.widen(x, source.format);
   }
 }
 
@@ -61,12 +49,17 @@ DEVICE uint32_t encode_share(Share& x, char* run, int format, bool saturate) {
   }
 }
 
-// The run's lanes take turns, so that their stores fill whole sectors.
+// The run's lanes take turns, so that their stores fill whole sectors. One batch covers a turbo4 block.
 template <class Word>
 DEVICE void copy_run(char* destination, const char* source, int bytes) {
+  constexpr int kStep = kRunLanes * sizeof(Word), kBatch = 5;
+  const int mine = threadIdx.x % kRunLanes * sizeof(Word);
 #pragma unroll 1
-  for (int word = threadIdx.x % kRunLanes; word < bytes / sizeof(Word); word += kRunLanes) {
-    reinterpret_cast<Word*>(destination)[word] = reinterpret_cast<const Word*>(source)[word];
+  for (int first = mine; first < bytes; first += kBatch * kStep) {
+    UNROLL for (int offset = first; offset < first + kBatch * kStep; offset += kStep) {
+      if (offset < bytes)
+        *reinterpret_cast<Word*>(destination + offset) = *reinterpret_cast<const Word*>(source + offset);
+    }
   }
 }
 

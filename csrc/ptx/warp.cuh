@@ -68,6 +68,12 @@ DEVICE float fast_log2(float x) {
   return result;
 }
 
+DEVICE float one_if_at_least(float a, float b) {
+  float result;
+  asm("set.ge.f32.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 // The bits of `a` where `mask` is set, and those of `b` elsewhere.
 DEVICE uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
   uint32_t result;

@@ -70,11 +70,11 @@ pub fn write_all(
 }
 
 fn mma_instance(key: Format, value: Format, shape: MmaShape) -> Instance {
-    let MmaShape { key_dim, value_dim, column_tiles, registers } = shape;
+    let MmaShape { key_dim, value_dim, slack, column_tiles, registers } = shape;
     Instance {
-        symbol: format!("turbo_fattn_mma_{key}_{value}_{key_dim}_{column_tiles}"),
+        symbol: format!("turbo_fattn_mma_{key}_{value}_{key_dim}_{value_dim}_{column_tiles}"),
         kernel: format!(
-            "attend_mma<k{key:?}, k{value:?}, {key_dim}, {value_dim}, {column_tiles}, {registers}>"
+            "attend_mma<k{key:?}, k{value:?}, {key_dim}, {value_dim}, {slack}, {column_tiles}, {registers}>"
         ),
     }
 }

@@ -134,8 +134,10 @@ pub struct MmaParams {
     pub query_scales: i32,
     pub result_rows: i32,
     pub result_states: i32,
-    #[doc = " The most columns that one warp has."]
-    pub warp_columns: i32,
+    #[doc = " The most columns that a block has for one head."]
+    pub block_columns: Divisor,
+    #[doc = " Whether the query rows lie in slots that later tiles need."]
+    pub queries_in_ring: i32,
     pub slot_bytes: i32,
     pub query_pitch: i32,
     pub result_pitch: i32,

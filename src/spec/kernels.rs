@@ -1,6 +1,7 @@
 //! The kernels that get compiled, and the sizes that they and the planner agree on.
 
-use super::Format;
+use super::limits::{MAX_KEY_DIM, MAX_VALUE_DIM};
+use super::{Format, turbo::BLOCK};
 
 /// Keys in a tile of the MMA path.
 pub const TILE_KEYS: usize = 16;
@@ -28,24 +29,28 @@ pub struct MmaShape {
     /// The largest heads that it serves.
     pub key_dim: usize,
     pub value_dim: usize,
+    /// Heads fall short of those sizes by less than this. Only that part of a row needs bounds checks.
+    pub slack: usize,
     /// Tiles of query columns in each warp.
     pub column_tiles: usize,
     /// The most that a thread may use.
     pub registers: usize,
 }
 
+/// A shape for heads that reach into the last run of 128 values.
 const fn shape(key_dim: usize, value_dim: usize, column_tiles: usize, registers: usize) -> MmaShape {
-    MmaShape { key_dim, value_dim, column_tiles, registers }
+    MmaShape { key_dim, value_dim, slack: BLOCK, column_tiles, registers }
 }
 
-/// Every MMA format pair gets each of these. They ascend by head size, then by columns.
-pub const MMA_SHAPES: [MmaShape; 6] = [
+/// Every MMA format pair gets each of these. The last takes the heads that the others do not.
+pub const MMA_SHAPES: [MmaShape; 7] = [
     shape(128, 128, 1, 96),
     shape(128, 128, 2, 168),
-    shape(128, 128, 4, 255),
+    shape(256, 128, 1, 168),
     shape(256, 256, 1, 168),
     shape(256, 256, 2, 255),
-    shape(640, 512, 1, 255),
+    shape(512, 512, 1, 255),
+    MmaShape { slack: MAX_KEY_DIM, ..shape(MAX_KEY_DIM, MAX_VALUE_DIM, 1, 255) },
 ];
 
 /// Whether an MMA kernel can be compiled for this side of a cache. f32 needs more than tensor cores give.

@@ -7,8 +7,9 @@
 
 namespace turbo_fattn {
 
-// Serves heads of up to kKeyDim and kValueDim values, with kTiles tiles of 8 columns in each warp.
-template <Format kKey, Format kValue, int kKeyDim, int kValueDim, int kTiles, int kRegisters>
+// Serves heads of up to kKeyDim and kValueDim values, and less than kSlack short of that, with kTiles tiles
+// of 8 columns in each warp.
+template <Format kKey, Format kValue, int kKeyDim, int kValueDim, int kSlack, int kTiles, int kRegisters>
 __global__ void __maxnreg__(kRegisters) attend_mma(const __grid_constant__ MmaParams params) {
   const AttentionParams& attention = params.attention;
   const int warp = warp_index();
@@ -16,16 +17,16 @@ __global__ void __maxnreg__(kRegisters) attend_mma(const __grid_constant__ MmaPa
   const WarpRole role(params, work, 8 * kTiles, warp);
   TileSchedule schedule(params, work, role);
   Ring ring(params, work, role);
-  QueryStager<kKey, kKeyDim> stager(params, work, role);
+  QueryStager<kKey, kKeyDim> stager(params, work, warp);
 
   // What needs no input overlaps the previous kernel.
   ring.prepare();
-  schedule.clear();
   schedule.prepare();
-  const TileOperand<kKey, kKeyDim> keys(
+  const TileOperand<kKey, kKeyDim - kSlack, kKeyDim> keys(
       params.k_table, ring.source(false).rows(role.head, params.paired_tokens), attention.k.dim);
-  const TileOperand<kValue, kValueDim> values(
-      params.v_table, ring.source(true).rows(role.head, params.paired_tokens), attention.v.dim);
+  using Values = TileOperand<kValue, kValueDim - kSlack, kValueDim>;
+  const Values values(params.v_table, ring.source(true).rows(role.head, params.paired_tokens),
+                      attention.v.dim);
   FragmentDecoder<kKey>::fill_table(params.k_table);
   if constexpr (kValue != kKey) FragmentDecoder<kValue>::fill_table(params.v_table);
   __syncthreads();
@@ -35,20 +36,21 @@ __global__ void __maxnreg__(kRegisters) attend_mma(const __grid_constant__ MmaPa
   // Q goes first, and only one tile a team follows it, since loads wait behind those queued before them.
   stager.load();
   ring.start();
-  schedule.summarise();
+  const bool saw_hidden = schedule.summarise();
   stager.finish();
-  __syncthreads();
-  const QueryFragments<kKeyDim, kTiles> queries(params, role);
-  schedule.list();
-  Ring::hand_over();
-  __syncthreads();
-  const int tiles = schedule.start();
+  if (__syncthreads_or(saw_hidden)) schedule.drop_hidden();
+  const QueryFragments<kKeyDim, kTiles> queries(params, work, role);
+  if (params.queries_in_ring) {
+    Ring::hand_over();
+    __syncthreads();
+  }
+  const int tiles = schedule.size();
 #pragma unroll 1
   for (int slot = 1; slot < params.lead; ++slot) {
     ring.fill(slot, slot < tiles, [&] { return schedule[slot].first_key; });
   }
 
-  Accumulator<kValue, kValueDim, kTiles> accumulator;
+  Accumulator<Values, kTiles> accumulator;
   uint32_t masked_tiles = 0;
   for (int index = 0; index < tiles; ++index, masked_tiles >>= 1) {
     if (index % 32 == 0) masked_tiles = __ballot_sync(kAllLanes, schedule[index + lane_index()].needs_mask);

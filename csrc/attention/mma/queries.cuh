@@ -9,82 +9,96 @@
 
 namespace turbo_fattn {
 
-// The warps that have the same role in different teams take turns at its columns.
 template <Format kKey, int kKeyDim>
 class QueryStager {
  public:
   using Keys = FragmentDecoder<kKey>;
 
-  DEVICE QueryStager(const MmaParams& params, const BlockWork& work, const WarpRole& role)
-      : params_(params), work_(work), role_(role), column_(role.team), quad_(locate()) {
-    pin(quad_);
+  DEVICE QueryStager(const MmaParams& params, const BlockWork& work, int warp)
+      : params_(params),
+        work_(work),
+        rows_(work.heads * params.block_columns.value),
+        first_row_(warp * kWarpRows) {
+    locate();
+    pin(address_);
   }
 
-  // Starts the loads of the next row.
+  // Starts the loads of the warp's next rows.
   DEVICE void load() {
+    if (first_row_ >= rows_) return;
     const RowTensor& q = params_.attention.q;
-    UNROLL for (int run = 0; run < kRuns; ++run) {
-      if (column_ >= role_.columns) continue;
-      bits_[run] =
-          load_plain_bits(q, quad_ + run * kRun * value_bytes(q.format), run * kRun + 4 * lane_index());
+    UNROLL for (int i = 0; i < kShares; ++i) {
+      bits_[i].load(q, address_ + (first(i) - first(0)) * value_bytes(q.format), first(i));
     }
   }
 
   DEVICE void finish() {
 #pragma unroll 1
-    while (column_ < role_.columns) {
-      const int row = role_.member * params_.warp_columns + column_;
-      column_ += params_.teams.value;
-      if (column_ < role_.columns) quad_ = locate();
-      Quad x[kRuns];
-      UNROLL for (int run = 0; run < kRuns; ++run)
-          widen_plain(x[run], params_.attention.q.format, bits_[run]);
-      load();
-      if (kIsTurbo<kKey> && params_.attention.rotate_query) {
-        UNROLL for (int run = 0; run < kRuns; ++run) rotate(x[run]);
+    while (first_row_ < rows_) {
+      Share x[kShares];
+      float largest = 0;
+      UNROLL for (int i = 0; i < kShares; ++i) {
+        bits_[i].widen(x[i], params_.attention.q.format);
+        if (kIsTurbo<kKey> && params_.attention.rotate_query) rotate(x[i]);
+        largest = fmaxf(largest, largest_magnitude(x[i]));
       }
-      store(row, x);
+      const HalfRange range(max_lanes<1, kRowLanes>(largest));
+      if (row() < rows_) store(x, range);
+      first_row_ += warp_count() * kWarpRows;
+      if (first_row_ >= rows_) return;
+      locate();
+      load();
     }
   }
 
  private:
-  static constexpr int kRuns = kKeyDim / kRun;
+  static constexpr int kRowLanes = kKeyDim < 32 * kShare ? kKeyDim / kShare : 32, kWarpRows = 32 / kRowLanes;
+  static constexpr int kShares = (kKeyDim / kShare + 31) / 32;
 
-  DEVICE const char* locate() const {
-    return role_.column(work_, column_).row(params_.attention).in(params_.attention.q, 4 * lane_index());
+  static DEVICE int first(int share) { return (share * kRowLanes + lane_index() % kRowLanes) * kShare; }
+  DEVICE int row() const { return first_row_ + lane_index() / kRowLanes; }
+
+  DEVICE void locate() {
+    const Column column = BlockRow(params_, work_, 1, row()).column;
+    address_ = column.row(params_.attention).in(params_.attention.q, first(0));
   }
 
   // The word of a staged row that holds a pair of values. A lane reads its next four pairs as one load.
-  static DEVICE int word_of(int pair) {
-    constexpr int kRunPairs = Keys::kKeyRun / 2;
-    const int t = pair / kRunPairs % 4, turn = pair / (4 * kRunPairs) * kRunPairs + pair % kRunPairs;
+  static DEVICE uint32_t word_of(uint32_t pair) {
+    constexpr uint32_t kRunPairs = Keys::kKeyRun / 2;
+    const uint32_t t = pair / kRunPairs % 4, turn = pair / (4 * kRunPairs) * kRunPairs + pair % kRunPairs;
     return turn / 4 * 16 + 4 * t + turn % 4;
   }
 
-  DEVICE void store(int row, const Quad (&x)[kRuns]) const {
-    uint32_t largest = 0;
-    UNROLL for (int run = 0; run < kRuns; ++run) largest = max(largest, largest_magnitude_bits(x[run]));
-    const HalfRange range(max_lanes<1, 32>(largest));
-    uint32_t* words = shared_at<uint32_t>(params_.query_rows + row * params_.query_pitch);
-    UNROLL for (int run = 0; run < kRuns; ++run) {
-      if (run > 0 && run * kRun >= params_.attention.k.dim) continue;
-      UNROLL for (int pair = 0; pair < 2; ++pair) {
-        words[run * kRun / 2 + word_of(2 * lane_index() + pair)] =
-            Keys::Product::pack(x[run][2 * pair] * range.gain, x[run][2 * pair + 1] * range.gain);
+  DEVICE void store(const Share (&x)[kShares], const HalfRange& range) const {
+    constexpr int kWidth = Keys::kKeyRun < 8 ? Keys::kKeyRun / 2 : 4;
+    struct alignas(4 * kWidth) Words {
+      uint32_t pairs[kWidth];
+    };
+    uint32_t* words = shared_at<uint32_t>(params_.query_rows + row() * params_.query_pitch);
+    UNROLL for (int i = 0; i < kShares; ++i) {
+      if (first(i) >= kKeyDim) continue;
+      UNROLL for (int pair = 0; pair < kShare / 2; pair += kWidth) {
+        Words adjacent;
+        UNROLL for (int j = 0; j < kWidth; ++j) {
+          adjacent.pairs[j] =
+              Keys::Product::pack(x[i][2 * (pair + j)] * range.gain, x[i][2 * (pair + j) + 1] * range.gain);
+        }
+        *reinterpret_cast<Words*>(words + word_of(first(i) / 2) + word_of(pair)) = adjacent;
       }
     }
-    if (lane_index() == 0) {
-      const float scale = params_.attention.scale * (kLog2E * Keys::kUnit);
-      shared_at<float>(params_.query_scales)[row] = range.unit * scale;
+    if (first(0) == 0) {
+      shared_at<float>(params_.query_scales)[row()] =
+          range.unit * params_.attention.scale * (kLog2E * Keys::kUnit);
     }
   }
 
   const MmaParams& params_;
   const BlockWork& work_;
-  const WarpRole& role_;
-  int column_;
-  const char* quad_;
-  uint4 bits_[kRuns];
+  const int rows_;
+  int first_row_;
+  const char* address_;
+  PlainBits<kShare> bits_[kShares];
 };
 
 // One warp's queries as B fragments: a tile of 8 columns by each step of 16 values.
@@ -94,18 +108,16 @@ struct QueryFragments {
   // From a dot product to a score, for columns 2t and 2t + 1.
   float scales[kTiles][2];
 
-  // Columns past the warp's last repeat it, and a warp with none reads the block's first.
-  DEVICE QueryFragments(const MmaParams& params, const WarpRole& role) {
+  // Columns past the block's last repeat it.
+  DEVICE QueryFragments(const MmaParams& params, const BlockWork& work, const WarpRole& role) {
     const auto row_of = [&](int column) {
-      return role.columns ? role.member * params.warp_columns + min(column, role.columns - 1) : 0;
+      return role.head * params.block_columns.value + min(role.first_column + column, work.columns - 1);
     };
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
       const uint4* row =
           shared_at<uint4>(params.query_rows + row_of(8 * tile + fragment_g()) * params.query_pitch);
       UNROLL for (int step = 0; step < kKeyDim / 16; step += 2) {
-        const int run_start = 16 * step / kRun * kRun;
-        const bool staged = run_start == 0 || run_start < params.attention.k.dim;
-        const uint4 pairs = staged ? row[2 * step + fragment_t()] : uint4{};
+        const uint4 pairs = row[2 * step + fragment_t()];
         steps[tile][step][0] = pairs.x;
         steps[tile][step][1] = pairs.y;
         steps[tile][step + 1][0] = pairs.z;

@@ -8,11 +8,10 @@
 namespace turbo_fattn {
 
 // Teams take the block's tiles in turn. Given a mask tensor, the block first reads its part of it and notes
-// for each tile whether any key is visible and whether any entry is not zero. Each team then packs its
-// visible tiles into a list, in the same memory.
+// for each tile whether any key is visible and whether any entry is not zero. If some tiles are hidden, each
+// team then packs the notes of its other tiles together.
 //
-// The order is `clear` and `prepare`, `summarise`, `list`, `start`, with the block synchronised between each
-// and the next.
+// The order is `prepare`, `summarise`, `drop_hidden`, with the block synchronised between each and the next.
 class TileSchedule {
  public:
   DEVICE TileSchedule(const MmaParams& params, const BlockWork& work, const WarpRole& role)
@@ -22,19 +21,16 @@ class TileSchedule {
     unmasked_ = {visible_keys(attention, work.last_query).start,
                  distance_bias ? 0 : visible_keys(attention, work.first_query).end};
     turns_ = divide(work.tiles - role.team + params.teams.value - 1, params.teams);
-    summarised_turns_ = min(turns_, params.summarised_turns);
+    listed_ = summarised_turns_ = min(turns_, params.summarised_turns);
   }
 
-  DEVICE void clear() const {
-    for (int word = threadIdx.x; 2 * word < params_.summarised_turns * int(params_.teams.value);
-         word += blockDim.x) {
-      shared_at<uint32_t>(params_.summaries)[word] = 0;
-    }
-  }
-
-  // Finds this thread's first piece of the mask, and has it brought near.
+  // Also finds this thread's first piece of the mask, and has it brought near.
   DEVICE void prepare() {
     tiles_ = min(work_.tiles, params_.summarised_turns * int(params_.teams.value));
+#pragma unroll 1
+    for (int tile = threadIdx.x; tile < tiles_; tile += blockDim.x) {
+      shared_at<uint16_t>(params_.summaries)[tile] = tile << kFlagBits;
+    }
     // Few tiles leave threads to spare, which then take other queries. The last warps have least else to do.
     tile_bits_ = min(32 - __clz(max(tiles_, 1) - 1), 4 + __ffs(warp_count()));
     const int thread = blockDim.x - 1 - threadIdx.x;
@@ -47,7 +43,9 @@ class TileSchedule {
     pin(tile_), pin(entries_);
   }
 
-  DEVICE void summarise() const {
+  // Returns whether this thread saw a tile that may be hidden.
+  DEVICE bool summarise() const {
+    bool hidden = false;
     const AttentionParams& attention = params_.attention;
     const int heads = attention.mask.head_stride ? work_.heads * attention.group.value : 1;
     const int query_step = blockDim.x >> tile_bits_;
@@ -64,30 +62,35 @@ class TileSchedule {
         entries += query_step * attention.mask.token_stride;
       }
       if (summary) atomicOr(shared_at<uint32_t>(params_.summaries) + tile / 2, summary << 16 * (tile % 2));
+      hidden |= !(summary & kVisible);
     }
+    return hidden;
   }
 
-  DEVICE void list() const {
-    if (role_.member != 0) return;
-    int listed = 0;
-    for (int first = 0; first < summarised_turns_; first += 32) {
-      const int turn = first + lane_index();
-      const uint32_t summary = turn < summarised_turns_ ? note(turn) : 0;
-      // The first tile is fetched before the mask is known, so it is listed even if it is hidden.
-      const bool wanted = turn == 0 || (summary & kVisible);
-      const uint32_t lanes = __ballot_sync(kAllLanes, wanted);
-      __syncwarp();
-      if (wanted) note(listed + __popc(lanes & ((1u << lane_index()) - 1))) = 2 * turn + (summary & kNonZero);
-      listed += __popc(lanes);
+  // Synchronises the block.
+  DEVICE void drop_hidden() {
+    int* lengths = shared_at<int>(params_.list_lengths);
+    if (role_.member == 0) {
+      int listed = 0;
+#pragma unroll 1
+      for (int first = 0; first < summarised_turns_; first += 32) {
+        const int turn = first + lane_index();
+        const uint32_t summary = turn < summarised_turns_ ? note(turn) : 0;
+        // The first tile is fetched before the mask is known, so it stays even if it is hidden.
+        const bool wanted = turn == 0 || (summary & kVisible);
+        const uint32_t lanes = __ballot_sync(kAllLanes, wanted);
+        __syncwarp();
+        if (wanted) note(listed + __popc(lanes & ((1u << lane_index()) - 1))) = summary;
+        listed += __popc(lanes);
+      }
+      if (lane_index() == 0) lengths[role_.team] = listed;
     }
-    if (lane_index() == 0) shared_at<int>(params_.list_lengths)[role_.team] = listed;
+    __syncthreads();
+    listed_ = lengths[role_.team];
   }
 
-  // Returns how many tiles the team reads.
-  DEVICE int start() {
-    listed_ = shared_at<int>(params_.list_lengths)[role_.team];
-    return listed_ + turns_ - summarised_turns_;
-  }
+  // How many tiles the team reads.
+  DEVICE int size() const { return listed_ + turns_ - summarised_turns_; }
 
   struct Tile {
     int first_key;
@@ -95,14 +98,15 @@ class TileSchedule {
   };
 
   DEVICE Tile operator[](int index) const {
-    uint32_t entry = 2 * (index - listed_ + summarised_turns_) + (params_.summarised_turns ? kNonZero : 0);
+    const int unlisted = role_.team + (index - listed_ + summarised_turns_) * params_.teams.value;
+    uint32_t entry = unlisted << kFlagBits | (params_.summarised_turns ? kNonZero : 0);
     if (index < listed_) entry = note(index);
-    const int key = work_.first_key_of(role_.team + entry / 2 * int(params_.teams.value));
+    const int key = work_.first_key_of(entry >> kFlagBits);
     return {key, bool((key < unmasked_.start) | (key + kTileKeys > unmasked_.end) | (entry & kNonZero))};
   }
 
  private:
-  static constexpr uint32_t kNonZero = 1, kVisible = 2;
+  static constexpr uint32_t kNonZero = 1, kVisible = 2, kFlagBits = 2;
 
   DEVICE uint16_t& note(int turn) const {
     return shared_at<uint16_t>(params_.summaries)[role_.team + turn * int(params_.teams.value)];

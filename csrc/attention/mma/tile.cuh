@@ -14,11 +14,12 @@ struct RowPair {
   float of[2];
 };
 
-// One side of the cache, for one head. Heads smaller than kDim leave the last spans out.
-template <Format kFormat, int kDim>
+// One side of the cache, for one head. Heads have more than kLeastDim values, and leave out the spans
+// past their end.
+template <Format kFormat, int kLeastDim, int kDim>
 struct TileOperand : FragmentDecoder<kFormat> {
   using Decoder = FragmentDecoder<kFormat>;
-  static constexpr int kSpanSteps = Decoder::kSpan / 16;
+  static constexpr int kSpanSteps = Decoder::kSpan / 16, kSteps = kDim / 16;
 
   TileRows first_slot;
   int dim;
@@ -32,7 +33,7 @@ struct TileOperand : FragmentDecoder<kFormat> {
   template <class Visit>
   DEVICE void for_each_span(Visit visit) const {
     UNROLL for (int span = 0; span < kDim / Decoder::kSpan; ++span) {
-      if (span == 0 || span * Decoder::kSpan < dim) visit(span);
+      if (span == 0 || span * Decoder::kSpan <= kLeastDim || span * Decoder::kSpan < dim) visit(span);
     }
   }
 
@@ -42,10 +43,9 @@ struct TileOperand : FragmentDecoder<kFormat> {
   }
 };
 
-template <Format kKey, int kKeyDim, int kTiles>
-DEVICE void dot_keys(FragmentC (&dots)[kTiles], const TileOperand<kKey, kKeyDim>& keys, int slot,
+template <class Keys, int kKeyDim, int kTiles>
+DEVICE void dot_keys(FragmentC (&dots)[kTiles], const Keys& keys, int slot,
                      const QueryFragments<kKeyDim, kTiles>& queries) {
-  using Keys = TileOperand<kKey, kKeyDim>;
   const TileRows rows = keys.rows(slot);
   keys.for_each_span([&](int span) {
     FragmentC unscaled[kTiles] = {};
@@ -74,9 +74,8 @@ struct ValueSurvey {
   // The base-2 logarithm of the row's largest scale.
   RowPair size = {};
 
-  template <Format kValue, int kValueDim>
-  DEVICE ValueSurvey(const TileOperand<kValue, kValueDim>& values, int slot, bool masked) {
-    using Values = TileOperand<kValue, kValueDim>;
+  template <class Values>
+  DEVICE ValueSurvey(const Values& values, int slot, bool masked) {
     const TileRows rows = values.rows(slot);
     if constexpr (Values::kScaled) {
       RowPair largest = {0x1p-24f, 0x1p-24f};
@@ -101,11 +100,9 @@ struct ValueSurvey {
 };
 
 // The weighted sums of one warp's columns.
-template <Format kValue, int kValueDim, int kTiles>
+template <class Values, int kTiles>
 struct Accumulator {
-  using Values = TileOperand<kValue, kValueDim>;
-
-  FragmentC sums[kTiles][kValueDim / 16] = {};
+  FragmentC sums[kTiles][Values::kSteps] = {};
   // For columns 2t and 2t + 1. The sums of weights cover only this lane's rows.
   Softmax softmax[kTiles][2];
 

@@ -23,12 +23,12 @@ pub(super) fn choose(request: &Request<'_>) -> Option<Block> {
     let (index, shape) =
         shapes_for(problem).rfind(|(_, shape)| shape.column_tiles <= tiles.next_power_of_two())?;
     let most_heads = if heads_are_adjacent(problem) { problem.k.layout.heads() } else { 1 };
-    (1..=most_warps(shape)).rev().find_map(|warps| {
+    (1..=if shape.registers > 128 { 8 } else { most_warps(shape) }).rev().find_map(|warps| {
         let column_groups = tiles.div_ceil(shape.column_tiles).min(warps);
         let room = warps / column_groups;
         let heads =
             (1..=most_heads.min(room).min(8)).rfind(|heads| most_heads % heads == 0 && room % heads == 0)?;
-        (2..=4).rev().find_map(|slots| {
+        (2..=3).rev().find_map(|slots| {
             let layout = MmaLayout {
                 column_tiles: shape.column_tiles,
                 column_groups,

@@ -1,15 +1,15 @@
 //! Lays out the shared memory of an MMA block.
 //!
 //! ```text
-//! | barriers | tile lists     | query scales | tables | first slot of each team | the other slots |
-//!                                                                      at first: | query rows ...
-//!                                   at the end: | result states | result rows ...
+//! | barriers | tile lists | query scales | tables | first slot of each team | other slots | query rows |
+//!                                                        if memory is short: | query rows ...
+//!                            at the end: | result states | result rows ...
 //! ```
 
+use super::Request;
 use crate::MmaLayout;
 use crate::ops::{CheckedAttention, View};
-use crate::spec::kernels::{TABLE_ENTRY_BYTES, TILE_COLUMNS, TILE_KEYS};
-use crate::spec::turbo::BLOCK;
+use crate::spec::kernels::{MmaShape, TABLE_ENTRY_BYTES, TILE_COLUMNS, TILE_KEYS};
 
 /// Copies move aligned words of this size.
 const WORD: usize = 16;
@@ -66,7 +66,8 @@ pub(crate) struct SharedMemory {
     pub v: Side,
     pub paired_tokens: bool,
     pub summarised_turns: usize,
-    pub warp_columns: usize,
+    pub block_columns: usize,
+    pub queries_in_ring: bool,
     pub barriers: usize,
     pub list_lengths: usize,
     pub summaries: usize,
@@ -85,7 +86,8 @@ pub(crate) struct SharedMemory {
 
 impl SharedMemory {
     /// `turns` is the most key tiles that one team takes.
-    pub fn new(problem: &CheckedAttention, layout: MmaLayout, turns: usize) -> Self {
+    pub(super) fn new(request: &Request<'_>, shape: MmaShape, layout: MmaLayout, turns: usize) -> Self {
+        let problem = request.problem;
         let (key, value) = (problem.k.layout, problem.v.layout);
         let heads = layout.heads.min(key.heads());
         let k = Side::new(&problem.k, heads, 0);
@@ -96,8 +98,9 @@ impl SharedMemory {
         };
         let slot_bytes = k.bytes + v.bytes;
         let warps = layout.heads * layout.column_groups * layout.teams;
-        let warp_columns = problem.columns().min(layout.column_tiles * TILE_COLUMNS);
-        let rows = heads * layout.column_groups * warp_columns;
+        let warp_columns = layout.column_tiles * TILE_COLUMNS;
+        let block_columns = problem.columns().clamp(1, layout.column_groups * warp_columns);
+        let rows = heads * block_columns;
         let summarised_turns =
             if problem.mask.is_some() { turns.clamp(1, MOST_SUMMARIES / layout.teams) } else { 0 };
 
@@ -119,19 +122,21 @@ impl SharedMemory {
         let ring = take(layout.teams * layout.slots * slot_bytes);
 
         // The padding puts the rows that a warp touches together in different banks.
-        let query_pitch = 2 * key.dim().next_multiple_of(BLOCK) + 64;
-        let result_pitch = 4 * value.dim().next_multiple_of(BLOCK) + 16;
-        let query_rows = ring + layout.teams * slot_bytes;
-        let result_rows = k_table + warps * TILE_COLUMNS * 8;
+        let query_pitch = 2 * shape.key_dim + 64;
+        let result_pitch = 4 * shape.value_dim + 16;
+        let queries_in_ring = end + rows * query_pitch > request.shared_bytes;
+        let query_rows = if queries_in_ring { ring + layout.teams * slot_bytes } else { end };
+        let result_rows = k_table + warps * warp_columns * 8;
         let total =
-            end.max(query_rows + rows * query_pitch).max(result_rows + warps * TILE_COLUMNS * result_pitch);
+            end.max(query_rows + rows * query_pitch).max(result_rows + warps * warp_columns * result_pitch);
         let leading = if key.format.is_plain() { v } else { k };
         Self {
             k,
             v,
             paired_tokens: leading.pitch % WORD == WORD / 2,
             summarised_turns,
-            warp_columns,
+            block_columns,
+            queries_in_ring,
             barriers,
             list_lengths,
             summaries,

@@ -81,12 +81,15 @@ fn check_formats(request: &Request<'_>) -> Result<usize> {
     }
 }
 
-/// The compiled shapes for the smallest heads that hold the problem's, with their indices.
+/// The compiled shapes that suit the problem's heads best, with their indices.
 fn shapes_for(problem: &CheckedAttention) -> impl DoubleEndedIterator<Item = (usize, MmaShape)> + use<> {
-    let (key_dim, value_dim) = (problem.k.layout.dim(), problem.v.layout.dim());
-    let smallest = MMA_SHAPES.iter().find(|shape| shape.key_dim >= key_dim && shape.value_dim >= value_dim);
-    let key_dim = smallest.map(|shape| shape.key_dim);
-    MMA_SHAPES.into_iter().enumerate().filter(move |(_, shape)| Some(shape.key_dim) == key_dim)
+    let dims = |shape: &MmaShape| [shape.key_dim, shape.value_dim];
+    let heads = [problem.k.layout.dim(), problem.v.layout.dim()];
+    let serves = |shape: &&MmaShape| {
+        dims(shape).into_iter().zip(heads).all(|(most, dim)| dim <= most && most - dim < shape.slack)
+    };
+    let best = MMA_SHAPES.iter().find(serves).map(dims);
+    MMA_SHAPES.into_iter().enumerate().filter(move |(_, shape)| Some(dims(shape)) == best)
 }
 
 /// Each of a multiprocessor's four schedulers has registers for 512 of each lane.
@@ -141,7 +144,7 @@ impl Block {
         let rounds = tiles.div_ceil(layout.teams);
         let splits = layout::splits(grid.blocks(problem), rounds, request.gpu.multiprocessors);
         grid.splits = request.clamp_splits(splits.max(rounds.div_ceil(LONGEST_RUN)));
-        let memory = SharedMemory::new(problem, layout, rounds.div_ceil(grid.splits));
+        let memory = SharedMemory::new(request, MMA_SHAPES[shape], layout, rounds.div_ceil(grid.splits));
         grid.shared_bytes = memory.total;
         let fits = memory.total <= request.shared_bytes && rounds.div_ceil(grid.splits) <= LONGEST_RUN;
         fits.then_some(Self { shape, layout, memory, grid })
