@@ -72,7 +72,7 @@ typedef struct {
   /** How many of a team's tiles have a mask summary. */
   int32_t summarised_turns;
   /** Byte offsets in shared memory. */
-  int32_t k_table, v_table, barriers, list_lengths, summaries, ring;
+  int32_t k_table, v_table, copy_table, barriers, list_lengths, summaries, ring;
   int32_t query_rows, query_scales, result_rows, result_states;
   /** The most columns that a block has for one head. */
   Divisor block_columns;

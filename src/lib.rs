@@ -7,9 +7,11 @@ mod cpu;
 mod cuda;
 mod error;
 mod ops;
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports, reason = "only CUDA reads GPU plans"))]
 mod plan;
 mod runtime;
 mod settings;
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA launches kernels"))]
 mod spec;
 mod tensor;
 

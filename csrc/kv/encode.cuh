@@ -19,10 +19,15 @@ DEVICE uint32_t largest_magnitude_bits(const Share& x) {
   return max_lanes<1, kLanes>(largest);
 }
 
+template <class SquareAt>
+DEVICE float root_of_sum(SquareAt square_at) {
+  float sum = square_at(0);
+  UNROLL for (int i = 1; i < kShare; ++i) sum = __fadd_rn(sum, square_at(i));
+  return __fsqrt_rn(sum_lanes<1, kRunLanes>(sum));
+}
+
 DEVICE float run_length(const Share& x) {
-  float squares = 0;
-  UNROLL for (int i = 0; i < kShare; ++i) squares = __fadd_rn(squares, __fmul_rn(x[i], x[i]));
-  return __fsqrt_rn(sum_lanes<1, kRunLanes>(squares));
+  return root_of_sum([&](int i) { return __fmul_rn(x[i], x[i]); });
 }
 
 // Stores a block's scale from the lane that holds its first value, and returns the status bits.
@@ -75,13 +80,12 @@ DEVICE uint32_t encode_turbo(Share& x, char* block) {
   UNROLL for (int i = 0; i < kShare; ++i) x[i] = __fmul_rn(x[i], inverse);
   rotate(x);
 
-  const LaneCentroids<kFormat> centroids;
+  const LaneTable<kFormat> squares(
+      [](auto spec, int code) { return spec.centroid(code) * spec.centroid(code); });
   const LaneTable<kFormat> least_values([](auto spec, int code) { return spec.threshold(max(code - 1, 0)); });
   uint32_t codes[kShare];
-  UNROLL for (int i = 0; i < kShare; ++i) {
-    codes[i] = nearest_code(x[i], least_values);
-    x[i] = centroids[codes[i]];
-  }
+  UNROLL for (int i = 0; i < kShare; ++i) codes[i] = nearest_code(x[i], least_values);
+  const float norm = __fdiv_rn(length, root_of_sum([&](int i) { return squares[codes[i]]; }));
   constexpr int kFieldBits = kFormat == kTurbo4 ? 4 : 2;
   store_fields<kFieldBits>(block + kCodesOffset + share_start() * kFieldBits / 8, finite,
                            [&](int i) { return kFormat == kTurbo3 ? codes[i] & 3 : codes[i]; });
@@ -89,7 +93,7 @@ DEVICE uint32_t encode_turbo(Share& x, char* block) {
     store_fields<1>(block + kThirdBitsOffset + share_start() / 8, finite,
                     [&](int i) { return codes[i] >> 2 & 1; });
   }
-  return store_scale(block, share_start() == 0, __fdiv_rn(length, run_length(x)), finite);
+  return store_scale(block, share_start() == 0, norm, finite);
 }
 
 // q8_0 and q4_0, where two lanes share a block.

@@ -48,19 +48,30 @@ struct TileRows {
   }
 };
 
-template <Format kFormat, bool = kIsPlain<kFormat>, bool = kIsTurbo<kFormat>>
+// What most decoders have.
+struct DecoderDefaults {
+  using Product = HalfProduct;
+  static constexpr bool kScaled = true;
+  // What a 1 in a fragment stands for.
+  static constexpr float kUnit = 1;
+
+  static DEVICE void fill_table(int) {}
+  // Where a lane's value number `turn` goes: twice the step, plus one for the fragment's lower rows.
+  static DEVICE constexpr int place_of(int turn) { return turn; }
+};
+
+// kOther is the format of the cache's other side.
+template <Format kFormat, Format kOther, bool = kIsPlain<kFormat>, bool = kIsTurbo<kFormat>>
 struct FragmentDecoder;
 
 // f16 and bf16. Rows are aligned to 16 bytes.
-template <Format kFormat>
-struct FragmentDecoder<kFormat, true, false> {
+template <Format kFormat, Format kOther>
+struct FragmentDecoder<kFormat, kOther, true, false> : DecoderDefaults {
   using Product = std::conditional_t<kFormat == kBf16, BfloatProduct, HalfProduct>;
   static constexpr int kSpan = 16, kSpanBytes = 32, kKeyRun = 2, kValueRun = 1;
   static constexpr bool kScaled = false;
-  static constexpr float kUnit = 1;
 
   DEVICE explicit FragmentDecoder(int) {}
-  static DEVICE void fill_table(int) {}
 
   template <class Use>
   DEVICE void keys(const TileRows& rows, int span, Use use) const {
@@ -80,15 +91,11 @@ struct FragmentDecoder<kFormat, true, false> {
 };
 
 // q8_0 and q4_0. An integer n below 1024 in the mantissa of 0x6400 is the f16 value 1024 + n.
-template <Format kFormat>
-struct FragmentDecoder<kFormat, false, false> {
-  using Product = HalfProduct;
+template <Format kFormat, Format kOther>
+struct FragmentDecoder<kFormat, kOther, false, false> : DecoderDefaults {
   static constexpr int kSpan = 32, kSpanBytes = FormatSpec<kFormat>::kBlockBytes, kKeyRun = 4, kValueRun = 4;
-  static constexpr bool kScaled = true;
-  static constexpr float kUnit = 1;
 
   DEVICE explicit FragmentDecoder(int) {}
-  static DEVICE void fill_table(int) {}
 
   template <class Use>
   DEVICE void keys(const TileRows& rows, int span, Use use) const {
@@ -128,109 +135,6 @@ struct FragmentDecoder<kFormat, false, false> {
     if constexpr (kWide) return subtract_half_pairs((codes & 0x00ff00ff) ^ 0x64806480, 0x64806480);
     return subtract_half_pairs(select_bits(0x000f000f, codes, 0x64006400), 0x64086408);
   }
-};
-
-// turbo2, turbo3 and turbo4. One table read turns two codes into two f16 centroids. Each entry is repeated
-// for every lane, so no two lanes share a bank.
-template <Format kFormat>
-struct FragmentDecoder<kFormat, false, true> {
-  using Spec = FormatSpec<kFormat>;
-  using Product = HalfProduct;
-  // Turbo3 keeps two bits of a code where turbo2 does, and the third bit apart.
-  static constexpr int kFieldBits = kFormat == kTurbo4 ? 4 : 2, kWordValues = 32 / kFieldBits;
-  static constexpr int kSpan = kRun, kSpanBytes = Spec::kBlockBytes;
-  static constexpr int kKeyRun = kWordValues, kValueRun = kWordValues;
-  static constexpr bool kScaled = true;
-  // What a 1 in a fragment stands for.
-  static constexpr float kUnit = 1 / Spec::kHalfGain;
-
-  DEVICE explicit FragmentDecoder(int table) : lane_entry_(shared_address(table) + 4 * lane_index()) {
-    pin(lane_entry_);
-  }
-
-  // An index has the fields of both codes, and above them turbo3's two third bits.
-  static DEVICE void fill_table(int table) {
-    constexpr uint32_t kField = (1 << kFieldBits) - 1, kStores = kTableEntryBytes / 16;
-    const LaneCentroids<kFormat> centroids;
-    for (uint32_t store = threadIdx.x; store < kStores << 2 * Spec::kBits; store += blockDim.x) {
-      const uint32_t index = store / kStores, third_bits = index >> 2 * kFieldBits;
-      const float first = centroids[(index & kField) | third_bits << kFieldBits];
-      const float second = centroids[(index >> kFieldBits & kField) | third_bits >> 1 << kFieldBits];
-      const uint32_t pair = to_half_pair(first * Spec::kHalfGain, second * Spec::kHalfGain);
-      shared_at<uint4>(table)[store] = {pair, pair, pair, pair};
-    }
-  }
-
-  template <class Use>
-  DEVICE void keys(const TileRows& rows, int span, Use use) const {
-    UNROLL for (int turn = 0; turn < kWords / 4; ++turn) {
-      const Codes low = load(rows.scored_row(0) + span * kSpanBytes, fragment_t() + 4 * turn);
-      const Codes high = load(rows.scored_row(1) + span * kSpanBytes, fragment_t() + 4 * turn);
-      UNROLL for (int pair = 0; pair < kWordPairs; pair += 2) {
-        use((turn * kWordPairs + pair) / 2,
-            {look_up(low, pair), look_up(high, pair), look_up(low, pair + 1), look_up(high, pair + 1)});
-      }
-    }
-  }
-
-  template <class Use>
-  DEVICE void values(const TileRows& rows, int span, Use use) const {
-    UNROLL for (int turn = 0; turn < kWords / 8; ++turn) {
-      Codes even[2], odd[2];
-      UNROLL for (int half = 0; half < 2; ++half) {
-        even[half] = load(rows.summed_row(half, 0) + span * kSpanBytes, fragment_g() + 8 * turn);
-        odd[half] = load(rows.summed_row(half, 1) + span * kSpanBytes, fragment_g() + 8 * turn);
-        interleave<kFieldBits>(even[half].fields, odd[half].fields);
-        interleave<1>(even[half].third_bits, odd[half].third_bits);
-      }
-      UNROLL for (int pair = 0; pair < kWordPairs; ++pair) {
-        use(turn * kWordPairs + pair,
-            {look_up(even[0], pair), look_up(odd[0], pair), look_up(even[1], pair), look_up(odd[1], pair)});
-      }
-    }
-  }
-
- private:
-  static constexpr int kWords = kRun / kWordValues, kWordPairs = kWordValues / 2;
-
-  struct Codes {
-    uint32_t fields, third_bits;
-  };
-
-  static DEVICE Codes load(const char* block, int word) {
-    return {load_word(block + kCodesOffset + 4 * word),
-            kFormat == kTurbo3 ? load_halfword(block + kThirdBitsOffset + 2 * word) : 0};
-  }
-
-  // From the fields of two tokens, makes words whose pairs are their even values, and their odd values.
-  template <int kBits>
-  static DEVICE void interleave(uint32_t& first, uint32_t& second) {
-    constexpr uint32_t kEven = 0xffffffff / ((1 << kBits) + 1);
-    const uint32_t evens = select_bits(kEven, first, second << kBits);
-    second = select_bits(kEven, first >> kBits, second);
-    first = evens;
-  }
-
-  DEVICE uint32_t look_up(const Codes& codes, int pair) const {
-    // Each byte of `indices` is a table index, shifted left by `shift`.
-    uint32_t indices = codes.fields;
-    int byte = pair, shift = 0;
-    if constexpr (kFormat == kTurbo2) {
-      byte = pair / 2, shift = pair % 2 * 4;
-      indices &= 0x0f0f0f0f << shift;
-    } else if constexpr (kFormat == kTurbo3) {
-      byte = pair / 2, shift = pair % 2 * 2;
-      // The top half of each byte has the third bits of that byte's four fields.
-      const uint32_t third_bits = __byte_perm(codes.third_bits << 4, codes.third_bits, 0x5140);
-      indices = select_bits(0x0f0f0f0f << shift, indices >> shift, third_bits) & 0x3f3f3f3f << shift;
-    }
-    // The dot product picks a byte, scales it and adds the lane's offset, all in one instruction.
-    const uint32_t entry =
-        __dp4a(indices, uint32_t{kTableEntryBytes} >> shift << 8 * byte, uint32_t(lane_entry_));
-    return *reinterpret_cast<const uint32_t*>(shared_pointer(entry));
-  }
-
-  int lane_entry_;
 };
 
 }  // namespace turbo_fattn

@@ -12,8 +12,10 @@ constexpr uint32_t kAllLanes = 0xffffffff;
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
-// The shuffle tells the compiler that the result is the same in every lane.
-DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+// Tells the compiler that every lane has the same value, which frees registers and simplifies branches.
+DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 DEVICE int warp_count() { return blockDim.x / 32; }
 

@@ -85,6 +85,7 @@ fn spec_header() -> Result<String> {
         ("Run", turbo::BLOCK),
         ("TileKeys", kernels::TILE_KEYS),
         ("TableEntryBytes", kernels::TABLE_ENTRY_BYTES),
+        ("CopyTableBytes", kernels::COPY_TABLE_BYTES),
         ("VecColumns", kernels::VEC_COLUMNS),
         ("VecWarpExtraBytes", kernels::VEC_WARP_EXTRA_BYTES),
         ("MergeWarps", kernels::MERGE_WARPS),
@@ -117,6 +118,12 @@ fn spec_header() -> Result<String> {
             write_codebook(&mut text, codebook)?;
         }
         writeln!(text, "}};")?;
+    }
+    writeln!(text, "template <Format, Format> constexpr int kTableCodes = 0;")?;
+    for (format, other) in Format::ALL.into_iter().flat_map(|format| Format::ALL.map(|other| (format, other)))
+    {
+        let codes = kernels::table_codes(format, other);
+        writeln!(text, "template <> inline constexpr int kTableCodes<k{format:?}, k{other:?}> = {codes};")?;
     }
     Ok(text + "}\n")
 }

@@ -103,6 +103,7 @@ fn mma_params(problem: &CheckedAttention, plan: &MmaPlan, attention: ffi::Attent
         summarised_turns: memory.summarised_turns as i32,
         k_table: memory.k_table as i32,
         v_table: memory.v_table as i32,
+        copy_table: memory.copy_table as i32,
         barriers: memory.barriers as i32,
         list_lengths: memory.list_lengths as i32,
         summaries: memory.summaries as i32,

@@ -123,6 +123,8 @@ pub struct MmaParams {
     #[doc = " Byte offsets in shared memory."]
     pub v_table: i32,
     #[doc = " Byte offsets in shared memory."]
+    pub copy_table: i32,
+    #[doc = " Byte offsets in shared memory."]
     pub barriers: i32,
     #[doc = " Byte offsets in shared memory."]
     pub list_lengths: i32,

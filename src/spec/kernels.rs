@@ -9,6 +9,8 @@ pub const TILE_KEYS: usize = 16;
 pub const TILE_COLUMNS: usize = 8;
 /// Bytes in an entry of a turbo table: one pair of f16 centroids for each lane.
 pub const TABLE_ENTRY_BYTES: usize = 128;
+/// Bytes that describe the copies of a tile: one for each token of K and of V.
+pub const COPY_TABLE_BYTES: usize = 2 * TILE_KEYS * 48;
 /// Query columns that a block of the VEC path serves.
 pub const VEC_COLUMNS: usize = 4;
 /// Shared memory that a VEC warp needs beside its sums: 32 weights and a softmax state for each column.
@@ -52,6 +54,12 @@ pub const MMA_SHAPES: [MmaShape; 7] = [
     shape(512, 512, 1, 255),
     MmaShape { slack: MAX_KEY_DIM, ..shape(MAX_KEY_DIM, MAX_VALUE_DIM, 1, 255) },
 ];
+
+/// Codes that one read of a side's table decodes. Turbo2's larger table is as large as turbo4's, and
+/// consumer cards have no room for both.
+pub const fn table_codes(format: Format, other: Format) -> usize {
+    if matches!(format, Format::Turbo2) && !matches!(other, Format::Turbo4) { 4 } else { 2 }
+}
 
 /// Whether an MMA kernel can be compiled for this side of a cache. f32 needs more than tensor cores give.
 pub const fn has_fragment_decoder(format: Format) -> bool {

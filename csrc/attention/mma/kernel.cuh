@@ -11,24 +11,24 @@ namespace turbo_fattn {
 // of 8 columns in each warp.
 template <Format kKey, Format kValue, int kKeyDim, int kValueDim, int kSlack, int kTiles, int kRegisters>
 __global__ void __maxnreg__(kRegisters) attend_mma(const __grid_constant__ MmaParams params) {
+  using Keys = TileOperand<FragmentDecoder<kKey, kValue>, kKeyDim - kSlack, kKeyDim>;
+  using Values = TileOperand<FragmentDecoder<kValue, kKey>, kValueDim - kSlack, kValueDim>;
   const AttentionParams& attention = params.attention;
   const int warp = warp_index();
   const BlockWork work(attention, params.heads, params.column_groups.value * 8 * kTiles, kTileKeys);
   const WarpRole role(params, work, 8 * kTiles, warp);
   TileSchedule schedule(params, work, role);
   Ring ring(params, work, role);
-  QueryStager<kKey, kKeyDim> stager(params, work, warp);
+  QueryStager<Keys, kKeyDim> stager(params, work, warp);
 
   // What needs no input overlaps the previous kernel.
   ring.prepare();
   schedule.prepare();
-  const TileOperand<kKey, kKeyDim - kSlack, kKeyDim> keys(
-      params.k_table, ring.source(false).rows(role.head, params.paired_tokens), attention.k.dim);
-  using Values = TileOperand<kValue, kValueDim - kSlack, kValueDim>;
+  const Keys keys(params.k_table, ring.source(false).rows(role.head, params.paired_tokens), attention.k.dim);
   const Values values(params.v_table, ring.source(true).rows(role.head, params.paired_tokens),
                       attention.v.dim);
-  FragmentDecoder<kKey>::fill_table(params.k_table);
-  if constexpr (kValue != kKey) FragmentDecoder<kValue>::fill_table(params.v_table);
+  Keys::fill_table(params.k_table);
+  if constexpr (kValue != kKey) Values::fill_table(params.v_table);
   __syncthreads();
   await_previous_kernel();
   allow_next_kernel();
@@ -38,13 +38,13 @@ __global__ void __maxnreg__(kRegisters) attend_mma(const __grid_constant__ MmaPa
   ring.start();
   const bool saw_hidden = schedule.summarise();
   stager.finish();
-  if (__syncthreads_or(saw_hidden)) schedule.drop_hidden();
+  if (uniform(__syncthreads_or(saw_hidden))) schedule.drop_hidden();
   const QueryFragments<kKeyDim, kTiles> queries(params, work, role);
   if (params.queries_in_ring) {
     Ring::hand_over();
     __syncthreads();
   }
-  const int tiles = schedule.size();
+  const int tiles = uniform(schedule.size());
 #pragma unroll 1
   for (int slot = 1; slot < params.lead; ++slot) {
     ring.fill(slot, slot < tiles, [&] { return schedule[slot].first_key; });

@@ -4,16 +4,14 @@
 
 #include "attention/mma/team.cuh"
 #include "attention/softmax.cuh"
-#include "kv/fragments.cuh"
 #include "kv/rotation.cuh"
+#include "kv/turbo_fragments.cuh"
 
 namespace turbo_fattn {
 
-template <Format kKey, int kKeyDim>
+template <class Keys, int kKeyDim>
 class QueryStager {
  public:
-  using Keys = FragmentDecoder<kKey>;
-
   DEVICE QueryStager(const MmaParams& params, const BlockWork& work, int warp)
       : params_(params),
         work_(work),
@@ -39,7 +37,7 @@ class QueryStager {
       float largest = 0;
       UNROLL for (int i = 0; i < kShares; ++i) {
         bits_[i].widen(x[i], params_.attention.q.format);
-        if (kIsTurbo<kKey> && params_.attention.rotate_query) rotate(x[i]);
+        if (Keys::kSpan == kRun && params_.attention.rotate_query) rotate(x[i]);
         largest = fmaxf(largest, largest_magnitude(x[i]));
       }
       const HalfRange range(max_lanes<1, kRowLanes>(largest));

@@ -32,8 +32,11 @@ DEVICE void store_sums(const ResultMemory& memory, int warp, const FragmentC (&s
     const float total = sum_lanes<4, 32>(softmax[i].sum);
     if (column >= columns) continue;
     if (fragment_g() == 0) memory.state(warp, column) = {softmax[i].reference, total};
-    // This lane's values, in its decoder's order.
-    const auto held = [&](int turn) { return sums[turn / 2][i + turn % 2 * 2]; };
+    // This lane's values, in order.
+    const auto held = [&](int turn) {
+      const int place = Values::place_of(turn);
+      return sums[place / 2][i + place % 2 * 2];
+    };
     UNROLL for (int turn = 0; turn < 2 * kSteps; turn += kWidth) {
       const int round = turn / kRunLength * 8 * kRunLength;
       float* place = memory.sum(warp, column, round % kRun + fragment_g() * kRunLength + turn % kRunLength) +

@@ -24,6 +24,26 @@ struct Segment {
   }
 };
 
+// What one copy has in common over all tiles. Sixteen token strides are whole words, so that includes its
+// misalignment.
+struct alignas(16) CopyPattern {
+  const char* source;
+  int64_t token_stride;
+  const char* end;
+  int destination, length;
+  // The token that it starts at, and how much shorter it is for each key that a tile lacks.
+  int token, bytes_per_key;
+
+  DEVICE Segment segment(int slot, int first_key, int keys) const {
+    const char* start = source + first_key * token_stride;
+    const int bytes = token < keys ? length - (kTileKeys - keys) * bytes_per_key : 0;
+    const int words = (bytes + 15) & ~15;
+    const bool fits = start + words <= end || bytes == 0;
+    return {start, slot + destination, fits ? words : words - 16, fits ? 0 : bytes & 15};
+  }
+};
+static_assert(2 * kTileKeys * sizeof(CopyPattern) == kCopyTableBytes);
+
 // The block's heads of K or of V.
 struct TileSource {
   const RowTensor& tensor;
@@ -32,17 +52,17 @@ struct TileSource {
 
   DEVICE const char* first_row() const { return row_at(tensor, work.batch, 0, work.first_head); }
 
-  // Copy number `copy` of a tile that has `keys` keys.
-  DEVICE Segment segment(int slot, int first_key, int keys, int copy) const {
-    if (copy >= min(side.copies, keys)) return {};
-    const char* start = first_row() + (first_key + copy) * tensor.token_stride;
-    const int skew = misalignment(start), later_rows = side.copies == 1 ? keys - 1 : 0;
-    const int length = skew + later_rows * side.pitch +
-                       (work.heads - 1) * static_cast<int>(tensor.head_stride) + side.row_bytes;
-    const int words = (length + 15) & ~15;
-    const bool fits = start - skew + words <= side.end;
-    return {start - skew, slot + side.offset + misalignment(first_row()) + copy * side.pitch - skew,
-            fits ? words : words - 16, fits ? 0 : length % 16};
+  DEVICE CopyPattern pattern(int copy) const {
+    const char* start = first_row() + copy * tensor.token_stride;
+    const int skew = misalignment(start), bytes_per_key = side.copies == 1 ? side.pitch : 0;
+    const int row = (work.heads - 1) * static_cast<int>(tensor.head_stride) + side.row_bytes;
+    return {start - skew,
+            tensor.token_stride,
+            side.end,
+            side.offset + misalignment(first_row()) + copy * side.pitch - skew,
+            skew + (kTileKeys - 1) * bytes_per_key + row,
+            copy < side.copies ? copy : kTileKeys,
+            bytes_per_key};
   }
 
   // Where a head's rows are, from the start of a slot.
@@ -73,9 +93,15 @@ class RingBase {
     const int slot = slot_ + params_.lead;
     return slot < params_.slots ? slot : slot - params_.slots;
   }
-  DEVICE Segment segment(bool values, int slot, int first_key, int copy) const {
-    const int keys = min(kTileKeys, params_.attention.keys - first_key);
-    return source(values).segment(slot_offset(slot), first_key, keys, copy);
+  // Lanes 0 to 15 have K's copies and the others V's. The block's first warp stores them for later.
+  DEVICE CopyPattern describe_copies() const {
+    const CopyPattern mine = source(lane_index() >= kTileKeys).pattern(lane_index() % kTileKeys);
+    if (threadIdx.x < 32) patterns()[threadIdx.x] = mine;
+    return mine;
+  }
+  DEVICE CopyPattern* patterns() const { return shared_at<CopyPattern>(params_.copy_table); }
+  DEVICE Segment segment(const CopyPattern pattern, int slot, int first_key) const {
+    return pattern.segment(slot_offset(slot), first_key, min(kTileKeys, params_.attention.keys - first_key));
   }
   DEVICE void step() {
     if (++slot_ == params_.slots) slot_ = 0, parity_ ^= 1;
@@ -103,6 +129,8 @@ class Ring : public RingBase {
   // The block must synchronise between this and `start`. It reads no input: the L2 cache is coherent, so
   // prefetching is safe while an earlier kernel is still writing the rows.
   DEVICE void prepare() {
+    if (role_.member >= params_.early_tiles) return;
+    const CopyPattern pattern = describe_copies();
     if (role_.member == 0 && lane_index() < params_.slots) {
       init_barrier(full_barrier(lane_index()), 1);
       init_barrier(empty_barrier(lane_index()), params_.team_warps.value);
@@ -112,7 +140,7 @@ class Ring : public RingBase {
     for (int turn = role_.member; turn < params_.early_tiles; turn += params_.team_warps.value) {
       const int tile = role_.team + turn * params_.teams.value;
       if (tile >= work_.tiles) return;
-      const Segment mine = lane_segment(0, work_.first_key_of(tile));
+      const Segment mine = segment(pattern, 0, work_.first_key_of(tile));
       if (mine.bytes) prefetch_bulk(mine.source, mine.bytes);
       if (turn == 0) first_ = mine;
     }
@@ -153,7 +181,7 @@ class Ring : public RingBase {
   DEVICE int full_barrier(int slot) const { return barriers_ + 16 * slot; }
   DEVICE int empty_barrier(int slot) const { return full_barrier(slot) + 8; }
   DEVICE Segment lane_segment(int slot, int first_key) const {
-    return segment(lane_index() >= kTileKeys, slot, first_key, lane_index() % kTileKeys);
+    return segment(patterns()[lane_index()], slot, first_key);
   }
 
   DEVICE bool take_turn() {
@@ -188,7 +216,9 @@ class Ring : public RingBase {
  public:
   using RingBase::RingBase;
 
-  DEVICE void prepare() const {}
+  DEVICE void prepare() const {
+    if (threadIdx.x < 32) describe_copies();
+  }
   DEVICE void start() const {
     fill(0, role_.team < work_.tiles, [&] { return work_.first_key_of(role_.team); });
   }
@@ -232,7 +262,7 @@ class Ring : public RingBase {
     const int sharers = params_.team_warps.value * (whole ? 32 : 32 / kTileKeys);
     const int copy = whole ? 0 : divide(thread / (32 / kTileKeys), params_.team_warps);
     const int sharer = thread - copy * sharers;
-    const Segment shared = segment(values, slot, first_key, copy);
+    const Segment shared = segment(patterns()[values * kTileKeys + copy], slot, first_key);
 #pragma unroll 2
     for (int offset = 16 * sharer; offset < shared.bytes; offset += 16 * sharers) {
       copy_async(shared.destination + offset, shared.source + offset);

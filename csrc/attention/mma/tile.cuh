@@ -16,9 +16,8 @@ struct RowPair {
 
 // One side of the cache, for one head. Heads have more than kLeastDim values, and leave out the spans
 // past their end.
-template <Format kFormat, int kLeastDim, int kDim>
-struct TileOperand : FragmentDecoder<kFormat> {
-  using Decoder = FragmentDecoder<kFormat>;
+template <class Decoder, int kLeastDim, int kDim>
+struct TileOperand : Decoder {
   static constexpr int kSpanSteps = Decoder::kSpan / 16, kSteps = kDim / 16;
 
   TileRows first_slot;
@@ -175,14 +174,15 @@ struct Accumulator {
 template <int kTiles>
 DEVICE void mask_scores(FragmentC (&scores)[kTiles], const MmaParams& params, const BlockWork& work,
                         const WarpRole& role, int first_key) {
-  const int g = fragment_g();
+  // Hoisted out of the key loop, what follows would hold too many registers.
+  int lane = lane_index();
+  pin(lane);
+  const int g = lane / 4;
   const int keys[2] = {first_key + (params.paired_tokens ? 2 * g : g),
                        first_key + (params.paired_tokens ? 2 * g + 1 : g + 8)};
   UNROLL for (int tile = 0; tile < kTiles; ++tile) {
     UNROLL for (int i = 0; i < 2; ++i) {
-      int column = 8 * tile + 2 * fragment_t() + i;
-      // Hoisted out of the key loop, the masks would hold too many registers.
-      pin(column);
+      const int column = 8 * tile + 2 * (lane % 4) + i;
       const RowMask mask(params.attention, role.column(work, column).row(params.attention));
       UNROLL for (int half = 0; half < 2; ++half) {
         scores[tile][i + 2 * half] = mask.apply(scores[tile][i + 2 * half], mask.entry(keys[half]));

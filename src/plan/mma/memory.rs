@@ -1,15 +1,17 @@
 //! Lays out the shared memory of an MMA block.
 //!
 //! ```text
-//! | barriers | tile lists | query scales | tables | first slot of each team | other slots | query rows |
+//! | copies, barriers, lists, query scales | tables | first slot of each team | other slots | query rows |
 //!                                                        if memory is short: | query rows ...
 //!                            at the end: | result states | result rows ...
 //! ```
 
 use super::Request;
-use crate::MmaLayout;
 use crate::ops::{CheckedAttention, View};
-use crate::spec::kernels::{MmaShape, TABLE_ENTRY_BYTES, TILE_COLUMNS, TILE_KEYS};
+use crate::spec::kernels::{
+    COPY_TABLE_BYTES, MmaShape, TABLE_ENTRY_BYTES, TILE_COLUMNS, TILE_KEYS, table_codes,
+};
+use crate::{Format, MmaLayout};
 
 /// Copies move aligned words of this size.
 const WORD: usize = 16;
@@ -68,6 +70,7 @@ pub(crate) struct SharedMemory {
     pub summarised_turns: usize,
     pub block_columns: usize,
     pub queries_in_ring: bool,
+    pub copy_table: usize,
     pub barriers: usize,
     pub list_lengths: usize,
     pub summaries: usize,
@@ -110,15 +113,19 @@ impl SharedMemory {
             end += bytes.next_multiple_of(128);
             start
         };
-        let table_bytes = |view: &View| {
-            view.layout.format.codebook().map_or(0, |codebook| codebook.levels().pow(2) * TABLE_ENTRY_BYTES)
+        let table_bytes = |format: Format, other: Format| {
+            format
+                .codebook()
+                .map_or(0, |codebook| TABLE_ENTRY_BYTES << (codebook.bits * table_codes(format, other)))
         };
+        let copy_table = take(COPY_TABLE_BYTES);
         let barriers = take(16 * layout.teams * layout.slots);
         let list_lengths = take(size_of::<i32>() * layout.teams);
         let summaries = take(size_of::<u16>() * summarised_turns * layout.teams);
         let query_scales = take(size_of::<f32>() * rows);
-        let k_table = take(table_bytes(&problem.k));
-        let v_table = if key.format == value.format { k_table } else { take(table_bytes(&problem.v)) };
+        let k_table = take(table_bytes(key.format, value.format));
+        let v_table =
+            if key.format == value.format { k_table } else { take(table_bytes(value.format, key.format)) };
         let ring = take(layout.teams * layout.slots * slot_bytes);
 
         // The padding puts the rows that a warp touches together in different banks.
@@ -137,6 +144,7 @@ impl SharedMemory {
             summarised_turns,
             block_columns,
             queries_in_ring,
+            copy_table,
             barriers,
             list_lengths,
             summaries,

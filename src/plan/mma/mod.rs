@@ -51,10 +51,8 @@ pub(super) fn plan(request: &Request<'_>, forced: Option<MmaLayout>) -> Result<(
         let more_than_half = request.gpu.shared_bytes_per_multiprocessor / 2;
         grid.shared_bytes = grid.shared_bytes.max(more_than_half.min(request.shared_bytes));
     }
-    // With a slot to spare, the warp that refills one need not wait for the slowest of its team.
-    let lag = if request.gpu.has_hopper_features() { 2 } else { 1 };
-    let lead = layout.slots.saturating_sub(lag).max(1);
-    let early_tiles = std::env::var("EARLY").map_or(2, |text| text.parse().unwrap());
+    let lead = layout.slots.saturating_sub(layout::lag(request)).max(1);
+    let early_tiles = layout::early_tiles(request.keys() / (TILE_KEYS * layout.teams * grid.splits));
     Ok((Kernel::Mma(MmaPlan { pair, shape, layout, memory, lead, early_tiles }), grid))
 }
 
