@@ -4,6 +4,8 @@
 mod cpu;
 mod gpu;
 mod mma;
+#[cfg(test)]
+mod tests;
 mod vec;
 
 pub(crate) use gpu::{Gpu, Grid};
