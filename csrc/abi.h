@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
   RowTensor q, k, v, out, mask;
   const float* sinks;
-  /** The workspace, with an entry for each column and split; unused with one split. */
+  /** The workspace, with entries for each column; unused if a column has only one. */
   void *partial_values, *partial_states;
   /** Runs of 128 values in a row of V. */
   int32_t value_runs;
@@ -33,12 +33,16 @@ typedef struct {
   /** Query rows that share a KV head: queries times `group`. */
   Divisor columns;
   Divisor kv_heads, group, splits;
-  /** A block's index counts column blocks first, then head blocks, splits and batch entries. */
+  /** The workspace's entries for a column, and this launch's first. Other launches may fill the rest. */
+  int32_t entries, first_entry;
+  /** A block's index counts head blocks first, then column blocks, splits and batch entries. */
   Divisor column_blocks, head_blocks;
   float scale, softcap;
   /** ALiBi: the largest power of two within the query heads, and -max_bias over twice that. */
   int32_t slope_heads;
   float slope_step;
+  /** Query heads before this launch's first. */
+  int32_t earlier_heads;
   /** Query i sees the keys from `i + visible_start` up to, but not including, `i + visible_end`. */
   int32_t visible_start, visible_end;
   int32_t first_position;
@@ -57,29 +61,62 @@ typedef struct {
   int32_t copies;
 } TileSide;
 
+/** Where a block notes what the mask tensor does to its tiles. */
+typedef struct {
+  Divisor teams;
+  /** How many of a team's tiles have a note; 0 without a mask tensor. */
+  int32_t noted_turns;
+  /** Byte offsets in shared memory. */
+  int32_t notes, lengths;
+} TileLists;
+
 typedef struct {
   AttentionParams attention;
+  TileLists lists;
   TileSide k, v;
   int32_t heads, slots;
   /** How many tiles the copies run ahead of the arithmetic. Less than `slots`. */
   int32_t lead;
-  Divisor teams, column_groups, team_warps;
+  Divisor column_groups, team_warps;
   /** Whether fragment rows g and g + 8 hold tokens 2g and 2g + 1, to avoid bank conflicts. */
   int32_t paired_tokens;
-  /** Tiles of each team that are fetched into the L2 cache before the previous kernel has ended. At least 1.
-   */
+  /** A team's tiles, at least 1, that are fetched into the L2 before the previous kernel has ended. */
   int32_t early_tiles;
-  /** How many of a team's tiles have a mask summary. */
-  int32_t summarised_turns;
   /** Byte offsets in shared memory. */
-  int32_t k_table, v_table, copy_table, barriers, list_lengths, summaries, ring;
+  int32_t k_table, v_table, copy_table, barriers, ring;
   int32_t query_rows, query_scales, result_rows, result_states;
   /** The most columns that a block has for one head. */
   Divisor block_columns;
   /** Whether the query rows lie in slots that later tiles need. */
   int32_t queries_in_ring;
   int32_t slot_bytes, query_pitch, result_pitch;
-} MmaParams;
+} NarrowParams;
+
+/** The driver's description of a tensor for bulk copies. */
+typedef struct __attribute__((aligned(64))) {
+  uint64_t opaque[16];
+} TensorMap;
+
+typedef struct {
+  /** On Hopper a plain side is copied through `map`, and a quantised one is staged as `packed` says. */
+  TensorMap map;
+  TileSide packed;
+  int32_t table;
+  /** What a 1 in the tensor stands for. */
+  float unit;
+} WideSide;
+
+typedef struct {
+  WideSide sides[2];
+  AttentionParams attention;
+  TileLists lists;
+  /** Warps that hold query rows. On Hopper, the others fill the tiles. */
+  int32_t row_warps;
+  /** Tiles that shared memory holds; those that each filling warp stages, and the bytes of 16 such rows. */
+  int32_t slots, packed_slots, packed_bytes;
+  /** Byte offsets in shared memory. */
+  int32_t query_rows, query_scales, tiles, packed, copy_table, barriers, bad_rows;
+} WideParams;
 
 typedef enum { kRotateNone, kRotateForward, kRotateInverse } RunRotation;
 
@@ -90,6 +127,7 @@ typedef struct {
   /** The destination's sizes, and whether its runs are whole 16-byte words. */
   int32_t run_bytes, row_bytes, aligned_runs;
   RunRotation rotation;
+  float gain;
 } WriteSide;
 
 typedef struct {
@@ -111,6 +149,8 @@ typedef struct {
   int32_t capability, multiprocessors, shared_bytes_per_block, shared_bytes_per_multiprocessor;
   /** The virtual architecture of the code that this device would run; 0 if the build has none for it. */
   int32_t code_architecture;
+  /** Whether that code was built for sm_90a. */
+  int32_t code_has_warpgroups;
 } DeviceFacts;
 
 typedef struct {
@@ -136,6 +176,10 @@ int32_t turbo_fattn_device_facts(int32_t ordinal, DeviceFacts* facts);
 int32_t turbo_fattn_locate(const void* pointer, int32_t* ordinal, int32_t* managed);
 int32_t turbo_fattn_allow_shared_bytes(const void* kernel, int32_t bytes);
 int32_t turbo_fattn_launch(const Launch* launch, const void* params, void* stream);
+/** Describes f16 or bf16 rows for copies of `box_rows` rows by 64 values. The four extents start with the
+ * row's. */
+int32_t turbo_fattn_tensor_map(TensorMap* map, const void* data, const uint64_t* extents,
+                               const uint64_t* strides, uint32_t box_rows);
 int32_t turbo_fattn_stream_create(void** stream);
 int32_t turbo_fattn_stream_destroy(void* stream);
 int32_t turbo_fattn_stream_synchronize(void* stream);

@@ -1,4 +1,5 @@
 // The CUDA runtime calls that Rust needs, behind types that take no CUDA header.
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <cstring>
@@ -8,7 +9,12 @@
 namespace {
 
 // Built like every other kernel, so its attributes say which code a device would run.
+constexpr int kWarpgroupMark = 128;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(kWarpgroupMark) probe() {}
+#else
 __global__ void probe() {}
+#endif
 
 cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
 cudaEvent_t as_event(void* event) { return static_cast<cudaEvent_t>(event); }
@@ -38,6 +44,7 @@ int32_t turbo_fattn_device_facts(int32_t ordinal, DeviceFacts* facts) {
   cudaFuncAttributes attributes;
   const cudaError_t error = cudaFuncGetAttributes(&attributes, probe);
   facts->code_architecture = error ? 0 : attributes.ptxVersion;
+  facts->code_has_warpgroups = !error && attributes.maxThreadsPerBlock == kWarpgroupMark;
   if (error != cudaErrorNoKernelImageForDevice && error != cudaErrorInvalidDeviceFunction) return error;
   cudaGetLastError();
   return cudaSuccess;
@@ -68,6 +75,22 @@ int32_t turbo_fattn_launch(const Launch* launch, const void* params, void* strea
   config.numAttrs = launch->overlaps ? 1 : 0;
   void* arguments[] = {const_cast<void*>(params)};
   return cudaLaunchKernelExC(&config, launch->kernel, arguments);
+}
+
+int32_t turbo_fattn_tensor_map(TensorMap* map, const void* data, const uint64_t* extents,
+                               const uint64_t* strides, uint32_t box_rows) {
+  // Looked up at run time, so that nothing links against the driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  if (!encode) return cudaErrorSymbolNotFound;
+  const uint32_t box[] = {64, box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
+  return encode(reinterpret_cast<CUtensorMap*>(map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+                const_cast<void*>(data), extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 int32_t turbo_fattn_stream_create(void** stream) {

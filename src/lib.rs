@@ -20,6 +20,6 @@ pub use half::{bf16, f16};
 pub use ops::{Append, Attention, RowIndices};
 pub use plan::Plan;
 pub use runtime::{Buffer, Device, Graph, Stream, decode, encode, rotate, unrotate};
-pub use settings::{MmaLayout, Path, Settings};
+pub use settings::{MmaKernel, MmaLayout, Path, Settings};
 pub use spec::{Format, limits, status};
 pub use tensor::{Layout, Memory, MemoryMut, Tensor, TensorMut};

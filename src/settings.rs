@@ -27,7 +27,19 @@ impl fmt::Display for Path {
     }
 }
 
-/// How the MMA path arranges the warps of a thread block. `docs/architecture.md` explains the terms.
+/// The kernels of the MMA path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MmaKernel {
+    /// For a few queries: reads the cache's bytes straight into fragments.
+    Narrow,
+    /// For many queries: works on tiles of f16 or bf16. Only Hopper decodes a quantised cache into them.
+    Wide,
+    /// The wide kernel, on slabs of a quantised cache that are expanded to f16 in the workspace.
+    Slabs,
+}
+
+/// How the narrow kernel arranges the warps of a thread block. `docs/architecture.md` explains the terms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MmaLayout {
     /// Tiles of 8 query columns that one warp serves.
@@ -53,7 +65,11 @@ pub struct Settings {
     pub splits: Option<usize>,
     /// Plans as if a thread block had at most this many bytes of shared memory.
     pub shared_memory_limit: Option<usize>,
-    /// Forces the MMA path's block layout, for tuning and tests.
+    /// The most bytes that the workspace may take, unless `splits` needs more. The default is 128 MiB.
+    pub workspace_limit: Option<usize>,
+    /// Forces a kernel wherever the MMA path runs, for tuning and tests.
+    pub mma_kernel: Option<MmaKernel>,
+    /// Forces the narrow kernel and its block layout, for tuning and tests.
     pub mma_layout: Option<MmaLayout>,
     /// Prints each distinct plan once, to standard error.
     pub log: bool,
@@ -89,11 +105,21 @@ impl Settings {
             "vec" => Some(Some(Path::Vec)),
             _ => None,
         })?;
+        let mma_kernel =
+            variable(&lookup, "TURBO_FATTN_MMA_KERNEL", "auto, narrow, wide or slabs", |text| match text {
+                "auto" => Some(None),
+                "narrow" => Some(Some(MmaKernel::Narrow)),
+                "wide" => Some(Some(MmaKernel::Wide)),
+                "slabs" => Some(Some(MmaKernel::Slabs)),
+                _ => None,
+            })?;
         Ok(Self {
             path: path.flatten(),
             avoid_mma: switch("GGML_TURBO_MMA_FUSED")? == Some(false),
             splits: count("TURBO_FATTN_SPLITS", MAX_SPLITS)?,
             shared_memory_limit: count("TURBO_FATTN_SHARED_MEMORY_KB", 1024)?.map(|size| size * 1024),
+            workspace_limit: count("TURBO_FATTN_WORKSPACE_MB", 1 << 20)?.map(|size| size << 20),
+            mma_kernel: mma_kernel.flatten(),
             mma_layout: None,
             log: switch("TURBO_FATTN_LOG")? == Some(true),
         })

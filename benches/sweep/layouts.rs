@@ -39,7 +39,7 @@ fn candidates(case: &Case) -> Vec<MmaLayout> {
     let up_to = |most: usize| [1, 2, 4, 8, 16].into_iter().filter(move |&count| count <= most);
     let tiles = (case.q.tokens() * case.q.heads() / case.k.heads()).div_ceil(TILE_COLUMNS);
     let mut layouts = Vec::new();
-    for column_tiles in up_to(tiles.next_power_of_two().min(4)) {
+    for column_tiles in up_to(tiles.min(2)) {
         for column_groups in up_to(tiles.div_ceil(column_tiles).next_power_of_two().min(8)) {
             for heads in up_to(case.k.heads()) {
                 let team_warps = heads * column_groups;

@@ -25,7 +25,7 @@ DEVICE void write_output(const AttentionParams& params, int head, char* address,
   store_plain(params.out, address, first, result.values);
 }
 
-// The workspace is indexed by [column][run][split]. The paths that work in f16 store f16 values.
+// The workspace is indexed by [column][run][entry]. The paths that work in f16 store f16 values.
 template <Format kStored>
 struct RunPartials {
   static constexpr int kValueBytes = FormatSpec<kStored>::kBlockBytes, kRunBytes = kRun * kValueBytes;
@@ -34,24 +34,24 @@ struct RunPartials {
   float4* states;
   char* values;
 
-  DEVICE RunPartials(const AttentionParams& params, const Column& column, int first, int split) {
+  DEVICE RunPartials(const AttentionParams& params, const Column& column, int first, int entry) {
     const int head = column.batch * params.kv_heads.value + column.kv_head;
     const uint32_t run = (head * params.columns.value + column.index) * params.value_runs + first / kRun;
-    const size_t entry = size_t{run} * params.splits.value + split;
-    states = static_cast<float4*>(params.partial_states) + entry;
-    values = static_cast<char*>(params.partial_values) + entry * kRunBytes + first % kRun * kValueBytes;
+    const size_t index = size_t{run} * params.entries + entry;
+    states = static_cast<float4*>(params.partial_states) + index;
+    values = static_cast<char*>(params.partial_values) + index * kRunBytes + first % kRun * kValueBytes;
   }
 };
 
 // `result` has a column's values from `first` on, over the keys of one split. The whole warp must call.
 template <Format kStored, int kCount>
-DEVICE void write_result(const AttentionParams& params, const Column& column, int first, int split,
+DEVICE void write_result(const AttentionParams& params, const Column& column, int first, int entry,
                          const Partial<kCount>& result, bool live = true) {
-  if (params.splits.value == 1) {
+  if (params.entries == 1) {
     const QueryRow row = column.row(params);
     return write_output(params, row.head, row.in(params.out, first), live ? first : params.out.dim, result);
   }
-  const RunPartials<kStored> partials(params, column, first, split);
+  const RunPartials<kStored> partials(params, column, first, entry);
   const auto& x = result.values;
   float unit = 1;
   if constexpr (kStored == kF32) {

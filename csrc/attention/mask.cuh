@@ -26,11 +26,13 @@ class RowMask {
       : visible_(visible_keys(params, row.query)),
         entries_(params.mask.data ? row_at(params.mask, row.batch, row.query, row.head) : nullptr),
         position_(params.first_position + row.query) {
-    const int head = row.head, power = params.slope_heads;
+    const int head = params.earlier_heads + row.head, power = params.slope_heads;
     const int steps = head < power ? 2 * (head + 1) : 2 * (head - power) + 1;
     const bool biased = entries_ || params.slope_step != 0;
     slope_ = biased ? kLog2E * fast_exp2(params.slope_step * steps) : 0;
   }
+
+  DEVICE KeyRange visible() const { return visible_; }
 
   // The key's mask entry; minus infinity if it is hidden.
   DEVICE float entry(int key) const {

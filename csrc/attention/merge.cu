@@ -36,8 +36,8 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
   column.index = take_coordinate(column.batch, params.columns);
   column.kv_head = take_coordinate(column.batch, params.kv_heads);
   const int warp = warp_index(), warps = warp_count(), lane = lane_index();
-  const int share = (params.splits.value + warps - 1) / warps, first = blockIdx.y * kRun + 4 * lane;
-  int count = min(share, static_cast<int>(params.splits.value) - warp * share);
+  const int share = (params.entries + warps - 1) / warps, first = blockIdx.y * kRun + 4 * lane;
+  int count = min(share, params.entries - warp * share);
   RunPartials<kStored> partials(params, column, first, warp * share);
   const QueryRow row = column.row(params);
   char* quad = row.in(params.out, first);

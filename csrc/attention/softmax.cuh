@@ -25,6 +25,17 @@ struct alignas(8) Softmax {
   }
 };
 
+// On tensor cores a weight must fit f16. The reference puts the largest at 2^kWeightTarget, to leave room for
+// small ones, and moves only when one passes 2^kWeightCeiling, so most tiles need no shuffle or rescaling.
+constexpr float kWeightTarget = 8, kWeightCeiling = 15;
+// Rounding would garble an offset from a score this large.
+constexpr float kHugeScore = 0x1p22f;
+
+// The reference for a score whose weight gets multiplied by 2^size, which itself fits f16.
+DEVICE float reference_for(float score, float size = 0) {
+  return fabsf(score) < kHugeScore ? score + (size - kWeightTarget) : score;
+}
+
 // A run of weighted sums over some keys, kCount in each lane, with its softmax state.
 template <int kCount>
 struct Partial {

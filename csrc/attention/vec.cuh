@@ -180,7 +180,7 @@ __global__ void __maxnreg__(128) attend_vec(const __grid_constant__ AttentionPar
     const auto result = merge_partials<4, 2>(
         warps, [&](int part) { return memory.states(part)[column]; },
         [&](int part, int) { return memory.sums(part, run, column); });
-    write_result<kF32>(params, column_at(column), run * kRun + 4 * lane, work.split, result);
+    write_result<kF32>(params, column_at(column), run * kRun + 4 * lane, work.entry, result);
   }
 }
 

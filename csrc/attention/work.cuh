@@ -37,7 +37,7 @@ DEVICE KeyRange visible_keys(const AttentionParams& params, int query) {
 
 // Splits take key tiles in turn, not in ranges, so that they stay balanced when a long range is hidden.
 struct BlockWork {
-  int batch, split;
+  int batch, entry;
   int first_head, heads;
   int first_column, columns;
   int first_query, last_query;
@@ -45,9 +45,12 @@ struct BlockWork {
 
   DEVICE BlockWork(const AttentionParams& params, int block_heads, int block_columns, int tile_keys) {
     int index = blockIdx.x;
-    first_column = take_coordinate(index, params.column_blocks) * block_columns;
     first_head = take_coordinate(index, params.head_blocks) * block_heads;
-    split = take_coordinate(index, params.splits);
+    // The last queries see the most keys, so they start first.
+    first_column =
+        (params.column_blocks.value - 1 - take_coordinate(index, params.column_blocks)) * block_columns;
+    const int split = take_coordinate(index, params.splits);
+    entry = params.first_entry + split;
     batch = index;
     heads = min(block_heads, int(params.kv_heads.value) - first_head);
     columns = min(block_columns, int(params.columns.value) - first_column);

@@ -83,6 +83,9 @@ __global__ void write(const __grid_constant__ WriteParams params) {
   const int64_t row = destination_row(params, flat_token, token);
   Share x;
   load_share(x, side.source, row_at(side.source, batch, token, head), first);
+  if (side.gain != 1) {
+    UNROLL for (int i = 0; i < kShare; ++i) x[i] *= side.gain;
+  }
   if (side.rotation == kRotateForward) rotate(x);
   if (side.rotation == kRotateInverse) unrotate(x);
 

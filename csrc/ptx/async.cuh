@@ -5,7 +5,7 @@
 
 namespace turbo_fattn {
 
-extern __shared__ __align__(128) char shared_bytes[];
+extern __shared__ __align__(1024) char shared_bytes[];
 
 template <class T = char>
 DEVICE T* shared_at(int offset) {
@@ -39,6 +39,10 @@ DEVICE void sync_threads_on(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+DEVICE void pass_barrier(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // Copies 16 bytes to shared memory. sm_75 has no asynchronous copy, so there it is done at once.
 DEVICE void copy_async(int destination, const char* source) {
 #if __CUDA_ARCH__ >= 800
@@ -46,6 +50,17 @@ DEVICE void copy_async(int destination, const char* source) {
                : "memory");
 #else
   *shared_at<uint4>(destination) = __ldg(reinterpret_cast<const uint4*>(source));
+#endif
+}
+
+// The same, or else stores 16 bytes of zeros without a look at `source`.
+DEVICE void copy_async_or_zero(int destination, const char* source, bool copies) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
+               "l"(source), "r"(copies ? 16 : 0)
+               : "memory");
+#else
+  *shared_at<uint4>(destination) = copies ? __ldg(reinterpret_cast<const uint4*>(source)) : uint4{};
 #endif
 }
 
@@ -63,10 +78,21 @@ DEVICE void await_copies() {
 #endif
 }
 
+// The instruction takes only a constant. Waiting for more than is needed is safe.
+DEVICE void await_copies(int pending) {
+  if (pending == 0) {
+    await_copies<0>();
+  } else if (pending == 1) {
+    await_copies<1>();
+  } else {
+    await_copies<2>();
+  }
+}
+
 #if __CUDA_ARCH__ >= 900
 
-// Orders this thread's ordinary accesses to shared memory before later bulk copies.
-DEVICE void fence_before_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's ordinary accesses to shared memory before later bulk copies and warpgroup products.
+DEVICE void fence_before_async_access() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void init_barrier(int barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
@@ -100,6 +126,16 @@ DEVICE void copy_bulk(int destination, const char* source, uint32_t bytes, int b
       "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
       "%4;" ::"r"(shared_address(destination)),
       "l"(source), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+// Copies a box of a tensor, with zeros where the box passes the tensor's ends.
+DEVICE void copy_box(int destination, const void* map, int value, int token, int head, int batch,
+                     int barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1, {%2,%3,%4,%5}], "
+      "[%6];" ::"r"(shared_address(destination)),
+      "l"(map), "r"(value), "r"(token), "r"(head), "r"(batch), "r"(shared_address(barrier))
       : "memory");
 }
 

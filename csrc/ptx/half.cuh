@@ -54,4 +54,10 @@ DEVICE uint32_t subtract_half_pairs(uint32_t a, uint32_t b) {
   return result;
 }
 
+DEVICE uint32_t multiply_half_pairs(uint32_t a, uint32_t b) {
+  uint32_t result;
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
 }  // namespace turbo_fattn

@@ -8,7 +8,7 @@ use anyhow::Result;
 use half::f16;
 
 use super::options::Architecture;
-use crate::spec::kernels::{self, MMA_SHAPES, MmaShape};
+use crate::spec::kernels::{self, NARROW_SHAPES, NarrowShape, WIDE_SHAPES, WideShape};
 use crate::spec::turbo::{self, Codebook};
 use crate::spec::{Format, status};
 
@@ -41,11 +41,26 @@ pub fn write_all(
         Ok(instances.iter().map(|instance| format!("Kernel::new({}), ", instance.symbol)).collect())
     };
 
-    let (mut mma, mut vec, mut pair_list) = (String::new(), String::new(), String::new());
+    let (mut narrow, mut vec, mut pair_list) = (String::new(), String::new(), String::new());
+    let mut wide = String::new();
+    for format in [Format::F16, Format::Bf16] {
+        let mut row = String::new();
+        for shapes in WIDE_SHAPES.chunk_by(|a, b| a.hopper == b.hopper) {
+            let kind = if shapes[0].hopper { "hopper" } else { "portable" };
+            let instances: Vec<_> = shapes.iter().map(|&shape| wide_instance(kind, format, shape)).collect();
+            row += &write_source(
+                format!("{kind}_{format}.cu"),
+                &format!("attention/wide/{kind}.cuh"),
+                &instances,
+            )?;
+        }
+        writeln!(wide, "    [{row}],")?;
+    }
     for &(key, value) in pairs {
-        let instances = MMA_SHAPES.map(|shape| mma_instance(key, value, shape));
-        let row = write_source(format!("mma_{key}_{value}.cu"), "attention/mma/kernel.cuh", &instances)?;
-        writeln!(mma, "    [{row}],")?;
+        let instances = NARROW_SHAPES.map(|shape| narrow_instance(key, value, shape));
+        let row =
+            write_source(format!("narrow_{key}_{value}.cu"), "attention/narrow/kernel.cuh", &instances)?;
+        writeln!(narrow, "    [{row}],")?;
         write!(pair_list, "(Format::{key:?}, Format::{value:?}), ")?;
     }
     for key in Format::ALL {
@@ -57,25 +72,36 @@ pub fn write_all(
     }
 
     let built_for = architectures.iter().map(Architecture::to_string).collect::<Vec<_>>().join(",");
-    let (pairs, shapes, formats) = (pairs.len(), MMA_SHAPES.len(), Format::ALL.len());
+    let (pairs, shapes, formats) = (pairs.len(), NARROW_SHAPES.len(), Format::ALL.len());
+    let wide_shapes = WIDE_SHAPES.len();
     let table = format!(
         "unsafe extern \"C\" {{\n{declarations}}}\n\
          pub(super) const BUILT_FOR: &str = {built_for:?};\n\
          pub(super) const MMA_PAIRS: [(Format, Format); {pairs}] = [{pair_list}];\n\
-         static MMA: [[Kernel; {shapes}]; {pairs}] = [\n{mma}];\n\
+         static NARROW: [[Kernel; {shapes}]; {pairs}] = [\n{narrow}];\n\
+         static WIDE: [[Kernel; {wide_shapes}]; 2] = [\n{wide}];\n\
          static VEC: [[Kernel; {formats}]; {formats}] = [\n{vec}];\n"
     );
     fs::write(folder.join("instances.rs"), table)?;
     Ok(sources)
 }
 
-fn mma_instance(key: Format, value: Format, shape: MmaShape) -> Instance {
-    let MmaShape { key_dim, value_dim, slack, column_tiles, registers } = shape;
+fn narrow_instance(key: Format, value: Format, shape: NarrowShape) -> Instance {
+    let NarrowShape { key_dim, value_dim, slack, column_tiles, registers } = shape;
     Instance {
-        symbol: format!("turbo_fattn_mma_{key}_{value}_{key_dim}_{value_dim}_{column_tiles}"),
+        symbol: format!("turbo_fattn_narrow_{key}_{value}_{key_dim}_{value_dim}_{column_tiles}"),
         kernel: format!(
-            "attend_mma<k{key:?}, k{value:?}, {key_dim}, {value_dim}, {slack}, {column_tiles}, {registers}>"
+            "attend_narrow<k{key:?}, k{value:?}, {key_dim}, {value_dim}, {slack}, {column_tiles}, {registers}>"
         ),
+    }
+}
+
+fn wide_instance(kind: &str, format: Format, shape: WideShape) -> Instance {
+    let WideShape { dim, tile_keys, warp_rows, hopper } = shape;
+    let groups = if hopper { String::new() } else { format!(", {}", warp_rows / 16) };
+    Instance {
+        symbol: format!("turbo_fattn_{kind}_{format}_{dim}_{tile_keys}"),
+        kernel: format!("attend_{kind}<k{format:?}, {dim}, {tile_keys}{groups}>"),
     }
 }
 
@@ -86,6 +112,8 @@ fn spec_header() -> Result<String> {
         ("TileKeys", kernels::TILE_KEYS),
         ("TableEntryBytes", kernels::TABLE_ENTRY_BYTES),
         ("CopyTableBytes", kernels::COPY_TABLE_BYTES),
+        ("HopperWarps", kernels::HOPPER_WARPS),
+        ("ScratchPitch", kernels::SCRATCH_PITCH),
         ("VecColumns", kernels::VEC_COLUMNS),
         ("VecWarpExtraBytes", kernels::VEC_WARP_EXTRA_BYTES),
         ("MergeWarps", kernels::MERGE_WARPS),
@@ -143,12 +171,13 @@ fn write_codebook(text: &mut String, codebook: &Codebook) -> Result<()> {
     Ok(())
 }
 
-/// The factor under which the centroids lose least by rounding to f16. Dividing it out again is free.
+/// The factor under which the centroids lose least by rounding to f16. Dividing it out again is free. It
+/// is as large as keeps every centroid below 1, so that a product with a small norm keeps its precision.
 fn half_gain(codebook: &Codebook) -> f32 {
     let loss = |gain: f32| -> f32 {
         let centroids = (0..codebook.levels()).map(|code| codebook.centroid(code));
         centroids.map(|centroid| (f16::from_f32(centroid * gain).to_f32() / gain - centroid).powi(2)).sum()
     };
-    let gains = (0..1 << 14).map(|step| 1.0 + step as f32 / 16384.0);
+    let gains = (0..1 << 14).map(|step| 2.0 + step as f32 / 8192.0);
     gains.min_by(|&a, &b| loss(a).total_cmp(&loss(b))).unwrap_or(1.0)
 }

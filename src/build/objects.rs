@@ -30,7 +30,7 @@ impl<'a> Compiler<'a> {
         let host_compiler = cc::Build::new().cpp(true).try_get_compiler()?;
         let mut flags = FLAGS.map(String::from).to_vec();
         flags.push(format!("-ccbin={}", host_compiler.path().display()));
-        flags.extend(architectures.iter().map(Architecture::nvcc_flag));
+        flags.extend(architectures.iter().flat_map(Architecture::nvcc_flags));
         Ok(Self { toolkit, flags, include_folders, cache })
     }
 

@@ -36,8 +36,12 @@ impl Architecture {
         })
     }
 
-    pub fn nvcc_flag(&self) -> String {
-        format!("-gencode=arch=compute_{},code=[{self}]", self.name)
+    pub fn nvcc_flags(&self) -> impl Iterator<Item = String> {
+        // Machine code for sm_90 runs only on Hopper, so it may as well use all of Hopper's instructions.
+        let real = if self.name == "90" { "90a" } else { &self.name };
+        let machine_code = self.machine_code.then(|| format!("-gencode=arch=compute_{real},code=sm_{real}"));
+        let ptx = self.ptx.then(|| format!("-gencode=arch=compute_{0},code=compute_{0}", self.name));
+        machine_code.into_iter().chain(ptx)
     }
 }
 

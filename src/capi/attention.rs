@@ -49,6 +49,8 @@ pub struct tfa_settings {
     pub log: i32,
     /// Plans as if a thread block had at most this many bytes of shared memory.
     pub shared_memory_limit: i64,
+    /// The most bytes that the workspace may take, unless `splits` needs more. Zero means 128 MiB.
+    pub workspace_limit: i64,
 }
 
 /// One attention call: softmax(scale * q . k + mask) . v, read straight from the cache.
@@ -143,6 +145,7 @@ impl tfa_settings {
             avoid_mma: self.avoid_mma != 0,
             splits: optional_size("settings.splits", self.splits.into())?,
             shared_memory_limit: optional_size("settings.shared_memory_limit", self.shared_memory_limit)?,
+            workspace_limit: optional_size("settings.workspace_limit", self.workspace_limit)?,
             log: self.log != 0,
             ..Settings::default()
         })

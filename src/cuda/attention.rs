@@ -2,10 +2,10 @@
 
 use super::kernels::{self, Launch};
 use super::params::{divisor, optional_pointer, pointer, tensor};
-use super::{ffi, queue::CudaQueue};
+use super::{ffi, narrow, queue::CudaQueue, wide};
 use crate::Result;
 use crate::ops::{CheckedAttention, View};
-use crate::plan::{Grid, Kernel, MmaPlan, Side};
+use crate::plan::{Grid, Kernel, Side, TileLists};
 use crate::spec::kernels::{MERGE_BATCH, MERGE_WARPS, PARTIAL_STATE_BYTES};
 
 /// # Safety
@@ -16,37 +16,63 @@ pub(super) unsafe fn launch(
     (kernel, grid): &(Kernel, Grid),
     workspace: usize,
 ) -> Result<()> {
-    let params = attention_params(problem, grid, workspace);
-    let main = Launch {
-        blocks: [grid.blocks(problem), 1],
-        warps: grid.warps,
-        shared_bytes: grid.shared_bytes,
-        awaits_previous: true,
-    };
-    let merge = Launch {
-        blocks: [problem.q.layout.rows(), problem.value_runs()],
-        warps: if grid.splits <= MERGE_BATCH { 1 } else { MERGE_WARPS },
-        shared_bytes: 0,
-        awaits_previous: true,
-    };
+    let params = attention_params(problem, grid, grid.splits, workspace);
+    let (main, k, v) = (main_launch(problem, grid), problem.k.layout.format, problem.v.layout.format);
     // SAFETY: each kernel gets its own parameter type, and the caller vouches for the addresses.
     unsafe {
         match kernel {
             Kernel::Vec => {
-                kernels::vec(problem.k.layout.format, problem.v.layout.format).launch(queue, main, &params)
+                kernels::vec(k, v).launch(queue, main, &params)?;
+                merge(queue, &kernels::MERGE_F32, problem, &params)
             }
-            Kernel::Mma(plan) => kernels::mma(plan).launch(queue, main, &mma_params(problem, plan, params)),
-        }?;
-        let merger = if *kernel == Kernel::Vec { &kernels::MERGE_F32 } else { &kernels::MERGE_F16 };
-        if grid.splits > 1 { merger.launch(queue, merge, &params) } else { Ok(()) }
+            Kernel::Narrow(plan) => {
+                kernels::narrow(plan).launch(queue, main, &narrow::params(problem, plan, params))?;
+                merge(queue, &kernels::MERGE_F16, problem, &params)
+            }
+            Kernel::Wide(plan) => wide::launch(queue, problem, plan, grid, workspace),
+        }
     }
 }
 
-fn attention_params(problem: &CheckedAttention, grid: &Grid, workspace: usize) -> ffi::AttentionParams {
-    let [_, queries, q_heads, _] = problem.q.layout.shape;
+pub(super) fn main_launch(problem: &CheckedAttention, grid: &Grid) -> Launch {
+    Launch {
+        blocks: [grid.blocks(problem), 1],
+        warps: grid.warps,
+        shared_bytes: grid.shared_bytes,
+        awaits_previous: true,
+    }
+}
+
+/// Merges the workspace's entries, unless there is only one and the output has it already.
+///
+/// # Safety
+/// The queue's GPU is current, and `params` has valid addresses.
+pub(super) unsafe fn merge(
+    queue: &CudaQueue,
+    kernel: &kernels::Kernel,
+    problem: &CheckedAttention,
+    params: &ffi::AttentionParams,
+) -> Result<()> {
+    let launch = Launch {
+        blocks: [problem.q.layout.rows(), problem.value_runs()],
+        warps: if params.entries as usize <= MERGE_BATCH { 1 } else { MERGE_WARPS },
+        shared_bytes: 0,
+        awaits_previous: true,
+    };
+    // SAFETY: these are the kernel's parameters.
+    if params.entries > 1 { unsafe { kernel.launch(queue, launch, params) } } else { Ok(()) }
+}
+
+/// The workspace has `entries` partial results for each query row.
+pub(super) fn attention_params(
+    problem: &CheckedAttention,
+    grid: &Grid,
+    entries: usize,
+    workspace: usize,
+) -> ffi::AttentionParams {
+    let queries = problem.q.layout.tokens();
     let [_, keys, kv_heads, _] = problem.k.layout.shape;
-    let state_bytes = problem.q.layout.rows() * problem.value_runs() * grid.splits * PARTIAL_STATE_BYTES;
-    let slope_heads = 1 << q_heads.ilog2();
+    let state_bytes = problem.q.layout.rows() * problem.value_runs() * entries * PARTIAL_STATE_BYTES;
     let after_first = problem.first_position + 1;
     // Past these bounds every query's range is cut at the same end of the keys.
     let bounded = |key: i64| key.clamp(-(queries as i64), keys as i64) as i32;
@@ -69,8 +95,11 @@ fn attention_params(problem: &CheckedAttention, grid: &Grid, workspace: usize) -
         head_blocks: divisor(grid.head_blocks),
         scale: problem.scale,
         softcap: problem.softcap,
-        slope_heads,
-        slope_step: -problem.max_bias / (2 * slope_heads) as f32,
+        slope_heads: problem.slope_heads as i32,
+        earlier_heads: problem.earlier_heads as i32,
+        entries: entries as i32,
+        first_entry: 0,
+        slope_step: -problem.max_bias / (2 * problem.slope_heads) as f32,
         visible_start: bounded(problem.window.map_or(i64::MIN, |window| after_first - window as i64)),
         visible_end: bounded(if problem.causal { after_first } else { i64::MAX }),
         first_position: problem.first_position as i32,
@@ -79,43 +108,18 @@ fn attention_params(problem: &CheckedAttention, grid: &Grid, workspace: usize) -
     }
 }
 
-fn mma_params(problem: &CheckedAttention, plan: &MmaPlan, attention: ffi::AttentionParams) -> ffi::MmaParams {
-    let (layout, memory) = (plan.layout, plan.memory);
-    let side = |view: &View, side: Side| ffi::TileSide {
+pub(super) fn tile_side(view: &View, side: Side) -> ffi::TileSide {
+    ffi::TileSide {
         end: pointer(view.address() + view.layout.bytes()),
         offset: side.offset as i32,
         pitch: side.pitch as i32,
         row_bytes: view.layout.row_bytes() as i32,
         copies: side.copies as i32,
-    };
-    ffi::MmaParams {
-        attention,
-        k: side(&problem.k, memory.k),
-        v: side(&problem.v, memory.v),
-        heads: layout.heads as i32,
-        teams: divisor(layout.teams),
-        lead: plan.lead as i32,
-        slots: layout.slots as i32,
-        column_groups: divisor(layout.column_groups),
-        team_warps: divisor(layout.heads * layout.column_groups),
-        paired_tokens: memory.paired_tokens.into(),
-        early_tiles: plan.early_tiles as i32,
-        summarised_turns: memory.summarised_turns as i32,
-        k_table: memory.k_table as i32,
-        v_table: memory.v_table as i32,
-        copy_table: memory.copy_table as i32,
-        barriers: memory.barriers as i32,
-        list_lengths: memory.list_lengths as i32,
-        summaries: memory.summaries as i32,
-        ring: memory.ring as i32,
-        query_rows: memory.query_rows as i32,
-        query_scales: memory.query_scales as i32,
-        result_rows: memory.result_rows as i32,
-        result_states: memory.result_states as i32,
-        block_columns: divisor(memory.block_columns),
-        queries_in_ring: memory.queries_in_ring.into(),
-        slot_bytes: memory.slot_bytes as i32,
-        query_pitch: memory.query_pitch as i32,
-        result_pitch: memory.result_pitch as i32,
     }
+}
+
+pub(super) fn tile_lists(lists: TileLists) -> ffi::TileLists {
+    let [noted_turns, notes, lengths] =
+        [lists.noted_turns, lists.notes, lists.lengths].map(|field| field as i32);
+    ffi::TileLists { teams: divisor(lists.teams), noted_turns, notes, lengths }
 }

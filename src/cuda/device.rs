@@ -52,6 +52,7 @@ fn describe(facts: &ffi::DeviceFacts) -> Result<Gpu> {
         shared_bytes_per_block: facts.shared_bytes_per_block as usize,
         shared_bytes_per_multiprocessor: facts.shared_bytes_per_multiprocessor as usize,
         architecture: facts.code_architecture as usize,
+        has_warpgroups: facts.code_has_warpgroups != 0,
         mma_pairs: &kernels::MMA_PAIRS,
     })
 }

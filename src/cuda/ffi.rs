@@ -39,9 +39,9 @@ pub struct AttentionParams {
     pub out: RowTensor,
     pub mask: RowTensor,
     pub sinks: *const f32,
-    #[doc = " The workspace, with an entry for each column and split; unused with one split."]
+    #[doc = " The workspace, with entries for each column; unused if a column has only one."]
     pub partial_values: *mut ::std::os::raw::c_void,
-    #[doc = " The workspace, with an entry for each column and split; unused with one split."]
+    #[doc = " The workspace, with entries for each column; unused if a column has only one."]
     pub partial_states: *mut ::std::os::raw::c_void,
     #[doc = " Runs of 128 values in a row of V."]
     pub value_runs: i32,
@@ -51,15 +51,21 @@ pub struct AttentionParams {
     pub kv_heads: Divisor,
     pub group: Divisor,
     pub splits: Divisor,
-    #[doc = " A block's index counts column blocks first, then head blocks, splits and batch entries."]
+    #[doc = " The workspace's entries for a column, and this launch's first. Other launches may fill the rest."]
+    pub entries: i32,
+    #[doc = " The workspace's entries for a column, and this launch's first. Other launches may fill the rest."]
+    pub first_entry: i32,
+    #[doc = " A block's index counts head blocks first, then column blocks, splits and batch entries."]
     pub column_blocks: Divisor,
-    #[doc = " A block's index counts column blocks first, then head blocks, splits and batch entries."]
+    #[doc = " A block's index counts head blocks first, then column blocks, splits and batch entries."]
     pub head_blocks: Divisor,
     pub scale: f32,
     pub softcap: f32,
     #[doc = " ALiBi: the largest power of two within the query heads, and -max_bias over twice that."]
     pub slope_heads: i32,
     pub slope_step: f32,
+    #[doc = " Query heads before this launch's first."]
+    pub earlier_heads: i32,
     #[doc = " Query i sees the keys from `i + visible_start` up to, but not including, `i + visible_end`."]
     pub visible_start: i32,
     #[doc = " Query i sees the keys from `i + visible_start` up to, but not including, `i + visible_end`."]
@@ -99,25 +105,35 @@ impl Default for TileSide {
         }
     }
 }
+#[doc = " Where a block notes what the mask tensor does to its tiles."]
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct TileLists {
+    pub teams: Divisor,
+    #[doc = " How many of a team's tiles have a note; 0 without a mask tensor."]
+    pub noted_turns: i32,
+    #[doc = " Byte offsets in shared memory."]
+    pub notes: i32,
+    #[doc = " Byte offsets in shared memory."]
+    pub lengths: i32,
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct MmaParams {
+pub struct NarrowParams {
     pub attention: AttentionParams,
+    pub lists: TileLists,
     pub k: TileSide,
     pub v: TileSide,
     pub heads: i32,
     pub slots: i32,
     #[doc = " How many tiles the copies run ahead of the arithmetic. Less than `slots`."]
     pub lead: i32,
-    pub teams: Divisor,
     pub column_groups: Divisor,
     pub team_warps: Divisor,
     #[doc = " Whether fragment rows g and g + 8 hold tokens 2g and 2g + 1, to avoid bank conflicts."]
     pub paired_tokens: i32,
-    #[doc = " Tiles of each team that are fetched into the L2 cache before the previous kernel has ended. At least 1."]
+    #[doc = " A team's tiles, at least 1, that are fetched into the L2 before the previous kernel has ended."]
     pub early_tiles: i32,
-    #[doc = " How many of a team's tiles have a mask summary."]
-    pub summarised_turns: i32,
     #[doc = " Byte offsets in shared memory."]
     pub k_table: i32,
     #[doc = " Byte offsets in shared memory."]
@@ -126,10 +142,6 @@ pub struct MmaParams {
     pub copy_table: i32,
     #[doc = " Byte offsets in shared memory."]
     pub barriers: i32,
-    #[doc = " Byte offsets in shared memory."]
-    pub list_lengths: i32,
-    #[doc = " Byte offsets in shared memory."]
-    pub summaries: i32,
     #[doc = " Byte offsets in shared memory."]
     pub ring: i32,
     pub query_rows: i32,
@@ -144,7 +156,82 @@ pub struct MmaParams {
     pub query_pitch: i32,
     pub result_pitch: i32,
 }
-impl Default for MmaParams {
+impl Default for NarrowParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " The driver's description of a tensor for bulk copies."]
+#[repr(C)]
+#[repr(align(64))]
+#[derive(Debug, Copy, Clone)]
+pub struct TensorMap {
+    pub opaque: [u64; 16usize],
+}
+impl Default for TensorMap {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[repr(align(64))]
+#[derive(Debug, Copy, Clone)]
+pub struct WideSide {
+    #[doc = " On Hopper a plain side is copied through `map`, and a quantised one is staged as `packed` says."]
+    pub map: TensorMap,
+    pub packed: TileSide,
+    pub table: i32,
+    #[doc = " What a 1 in the tensor stands for."]
+    pub unit: f32,
+}
+impl Default for WideSide {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[repr(align(64))]
+#[derive(Debug, Copy, Clone)]
+pub struct WideParams {
+    pub sides: [WideSide; 2usize],
+    pub attention: AttentionParams,
+    pub lists: TileLists,
+    #[doc = " Warps that hold query rows. On Hopper, the others fill the tiles."]
+    pub row_warps: i32,
+    #[doc = " Tiles that shared memory holds; those that each filling warp stages, and the bytes of 16 such rows."]
+    pub slots: i32,
+    #[doc = " Tiles that shared memory holds; those that each filling warp stages, and the bytes of 16 such rows."]
+    pub packed_slots: i32,
+    #[doc = " Tiles that shared memory holds; those that each filling warp stages, and the bytes of 16 such rows."]
+    pub packed_bytes: i32,
+    #[doc = " Byte offsets in shared memory."]
+    pub query_rows: i32,
+    #[doc = " Byte offsets in shared memory."]
+    pub query_scales: i32,
+    #[doc = " Byte offsets in shared memory."]
+    pub tiles: i32,
+    #[doc = " Byte offsets in shared memory."]
+    pub packed: i32,
+    #[doc = " Byte offsets in shared memory."]
+    pub copy_table: i32,
+    #[doc = " Byte offsets in shared memory."]
+    pub barriers: i32,
+    #[doc = " Byte offsets in shared memory."]
+    pub bad_rows: i32,
+}
+impl Default for WideParams {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -173,6 +260,7 @@ pub struct WriteSide {
     #[doc = " The destination's sizes, and whether its runs are whole 16-byte words."]
     pub aligned_runs: i32,
     pub rotation: RunRotation,
+    pub gain: f32,
 }
 impl Default for WriteSide {
     fn default() -> Self {
@@ -229,6 +317,8 @@ pub struct DeviceFacts {
     pub shared_bytes_per_multiprocessor: i32,
     #[doc = " The virtual architecture of the code that this device would run; 0 if the build has none for it."]
     pub code_architecture: i32,
+    #[doc = " Whether that code was built for sm_90a."]
+    pub code_has_warpgroups: i32,
 }
 impl Default for DeviceFacts {
     fn default() -> Self {
@@ -280,6 +370,14 @@ unsafe extern "C" {
         launch: *const Launch,
         params: *const ::std::os::raw::c_void,
         stream: *mut ::std::os::raw::c_void,
+    ) -> i32;
+    #[doc = " Describes f16 or bf16 rows for copies of `box_rows` rows by 64 values. The four extents start with the\n row's."]
+    pub fn turbo_fattn_tensor_map(
+        map: *mut TensorMap,
+        data: *const ::std::os::raw::c_void,
+        extents: *const u64,
+        strides: *const u64,
+        box_rows: u32,
     ) -> i32;
     pub fn turbo_fattn_stream_create(stream: *mut *mut ::std::os::raw::c_void) -> i32;
     pub fn turbo_fattn_stream_destroy(stream: *mut ::std::os::raw::c_void) -> i32;

@@ -22,8 +22,8 @@ impl Graph {
         stream: *mut c_void,
         record: impl FnOnce() -> Result<()>,
     ) -> Result<Self> {
-        // SAFETY: the stream is alive.
         on_device(ordinal, || {
+            // SAFETY: the stream is alive.
             check(unsafe { ffi::turbo_fattn_capture_begin(stream) }, "starting a capture")
         })?;
         // The capture must end whatever happens, or the stream would stay unusable.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::queue::CudaQueue;
 use super::{check, ffi};
-use crate::plan::MmaPlan;
+use crate::plan::{NarrowPlan, WidePlan};
 use crate::{Format, Result};
 
 include!(concat!(env!("OUT_DIR"), "/generated/instances.rs"));
@@ -15,8 +15,12 @@ pub(super) static MERGE_F16: Kernel = Kernel::new(ffi::turbo_fattn_merge_f16_ker
 pub(super) static WRITE: Kernel = Kernel::new(ffi::turbo_fattn_write_kernel);
 pub(super) static READ: Kernel = Kernel::new(ffi::turbo_fattn_read_kernel);
 
-pub(super) fn mma(plan: &MmaPlan) -> &'static Kernel {
-    &MMA[plan.pair][plan.shape]
+pub(super) fn narrow(plan: &NarrowPlan) -> &'static Kernel {
+    &NARROW[plan.pair][plan.shape]
+}
+
+pub(super) fn wide(plan: &WidePlan, format: Format) -> &'static Kernel {
+    &WIDE[usize::from(format == Format::Bf16)][plan.shape]
 }
 
 pub(super) fn vec(key: Format, value: Format) -> &'static Kernel {

@@ -7,8 +7,10 @@ mod device;
 mod ffi;
 mod graph;
 mod kernels;
+mod narrow;
 mod params;
 mod queue;
+mod wide;
 mod write;
 
 pub(crate) use device::{current_device, gpu, locate};

@@ -21,8 +21,8 @@ pub(super) struct CudaQueue {
 /// Returns the new `cudaStream_t` too.
 pub(crate) fn create_stream(ordinal: usize) -> Result<(usize, Arc<dyn Queue>)> {
     let (gpu, mut stream) = (gpu(ordinal)?, ptr::null_mut());
-    // SAFETY: `stream` is valid for writes.
     on_device(ordinal, || {
+        // SAFETY: `stream` is valid for writes.
         check(unsafe { ffi::turbo_fattn_stream_create(&mut stream) }, "creating a stream")
     })?;
     let stream = stream.expose_provenance();
@@ -142,6 +142,6 @@ impl Queue for CudaQueue {
 
     unsafe fn write(&self, problem: &CheckedWrite) -> Result<()> {
         // SAFETY: the caller's promises pass on.
-        on_device(self.ordinal, || unsafe { write::launch(self, problem) })
+        on_device(self.ordinal, || unsafe { write::launch(self, problem, |_| 1.0) })
     }
 }

@@ -3,13 +3,19 @@
 use super::kernels::{self, Launch};
 use super::params::{divisor, optional_pointer, tensor};
 use super::{ffi, queue::CudaQueue};
-use crate::Result;
 use crate::ops::{CheckedWrite, Rotation, Rows, Transfer};
 use crate::spec::{kernels::WRITE_RUNS, turbo::BLOCK};
+use crate::{Format, Result};
 
+/// Values are multiplied by the `gain` for their source's format.
+///
 /// # Safety
 /// As for `Queue::write`, with the queue's GPU current.
-pub(super) unsafe fn launch(queue: &CudaQueue, problem: &CheckedWrite) -> Result<()> {
+pub(super) unsafe fn launch(
+    queue: &CudaQueue,
+    problem: &CheckedWrite,
+    gain: fn(Format) -> f32,
+) -> Result<()> {
     let transfers = [problem.first, problem.second.unwrap_or(problem.first)];
     let (index_bytes, first_row) = match problem.rows {
         Rows::From(row) => (0, row as i32),
@@ -17,7 +23,7 @@ pub(super) unsafe fn launch(queue: &CudaQueue, problem: &CheckedWrite) -> Result
         Rows::I64(_) => (8, 0),
     };
     let params = ffi::WriteParams {
-        sides: transfers.each_ref().map(side),
+        sides: transfers.each_ref().map(|transfer| side(transfer, gain(transfer.source.layout.format))),
         tokens: divisor(problem.first.source.layout.tokens()),
         indices: optional_pointer(problem.indices()),
         index_bytes,
@@ -32,7 +38,7 @@ pub(super) unsafe fn launch(queue: &CudaQueue, problem: &CheckedWrite) -> Result
     unsafe { kernels::WRITE.launch(queue, launch, &params) }
 }
 
-fn side(transfer: &Transfer) -> ffi::WriteSide {
+fn side(transfer: &Transfer, gain: f32) -> ffi::WriteSide {
     let stored = transfer.destination.layout;
     let (run_bytes, row_bytes) = (stored.format.row_bytes(BLOCK), stored.row_bytes());
     ffi::WriteSide {
@@ -46,6 +52,7 @@ fn side(transfer: &Transfer) -> ffi::WriteSide {
         row_bytes: row_bytes as i32,
         aligned_runs: ((run_bytes | row_bytes).is_multiple_of(16) && transfer.destination.is_aligned(16))
             .into(),
+        gain,
         rotation: match transfer.rotation {
             Rotation::None => ffi::kRotateNone,
             Rotation::Forward => ffi::kRotateForward,

@@ -1,5 +1,7 @@
 //! The arguments of attention. `docs/operators.md` gives the mathematics.
 
+use std::ops::Range;
+
 use super::View;
 use crate::error::{Result, ensure};
 use crate::limits::{DIM_STEP, MAX_EXTENT, MAX_KEY_DIM, MAX_ROWS, MAX_VALUE_DIM};
@@ -153,6 +155,8 @@ impl<'a> Attention<'a> {
             // A window that reaches the first key from the last query hides nothing.
             window: self.window.filter(|&window| (window as i128) < (first_position + queries as i64).into()),
             first_position,
+            earlier_heads: 0,
+            slope_heads: 1 << q_heads.ilog2(),
             rotate_query: k.layout.format.is_turbo() && !self.query_rotated,
             unrotate_output: v.layout.format.is_turbo() && !self.output_rotated,
         })
@@ -237,6 +241,9 @@ pub(crate) struct CheckedAttention {
     pub causal: bool,
     pub window: Option<usize>,
     pub first_position: i64,
+    /// For ALiBi: the query heads before these, and the largest power of two within all of them.
+    pub earlier_heads: usize,
+    pub slope_heads: usize,
     pub rotate_query: bool,
     pub unrotate_output: bool,
 }
@@ -262,8 +269,43 @@ impl CheckedAttention {
         self.v.layout.dim().div_ceil(BLOCK)
     }
 
+    /// The keys from the first that any query sees to the last.
+    pub fn key_span(&self) -> Range<usize> {
+        let start = self.visible_keys(0).start;
+        start..self.visible_keys(self.q.layout.tokens().saturating_sub(1)).end.max(start)
+    }
+
+    /// The call for some batch entries, queries and KV heads.
+    pub fn part(&self, [batch, queries, kv_heads]: [Range<usize>; 3]) -> Self {
+        let q_heads = kv_heads.start * self.group()..kv_heads.end * self.group();
+        let rows = |view: View| view.slice(0, &batch).slice(1, &queries).slice(2, &q_heads);
+        let cache = |view: View| view.slice(0, &batch).slice(2, &kv_heads);
+        Self {
+            q: rows(self.q),
+            k: cache(self.k),
+            v: cache(self.v),
+            out: rows(self.out),
+            mask: self.mask.map(rows),
+            sinks: self.sinks.map(|sinks| sinks.slice(3, &q_heads)),
+            first_position: self.first_position + queries.start as i64,
+            earlier_heads: self.earlier_heads + q_heads.start,
+            ..*self
+        }
+    }
+
+    /// The call over some of the keys.
+    pub fn with_keys(&self, keys: &Range<usize>) -> Self {
+        Self {
+            k: self.k.slice(1, keys),
+            v: self.v.slice(1, keys),
+            mask: self.mask.map(|mask| mask.slice(3, keys)),
+            first_position: self.first_position - keys.start as i64,
+            ..*self
+        }
+    }
+
     /// The keys that `causal` and `window` leave visible to a query.
-    pub fn visible_keys(&self, query: usize) -> std::ops::Range<usize> {
+    pub fn visible_keys(&self, query: usize) -> Range<usize> {
         let keys = self.k.layout.tokens();
         let after = self.first_position + query as i64 + 1;
         let clamp = |key: i64| key.clamp(0, keys as i64) as usize;

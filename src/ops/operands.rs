@@ -1,5 +1,7 @@
 //! The rules that every argument of every operator must meet.
 
+use std::ops::Range;
+
 use crate::error::{Result, ensure};
 use crate::limits::MAX_EXTENT;
 use crate::tensor::Region;
@@ -70,6 +72,14 @@ impl View {
         };
         view.require_alignment(4)?;
         Ok(view)
+    }
+
+    /// Some entries of an axis. The last axis must be plain.
+    pub fn slice(mut self, axis: usize, entries: &Range<usize>) -> Self {
+        let stride = self.layout.strides.get(axis).copied().unwrap_or(self.layout.format.block_bytes());
+        self.layout.shape[axis] = entries.len();
+        self.region = self.region.skip(entries.start * stride);
+        self
     }
 
     pub fn address(&self) -> usize {

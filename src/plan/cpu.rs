@@ -1,6 +1,6 @@
 //! Plans for the CPU back end.
 
-use super::Allowance;
+use super::workspace::Allowance;
 use crate::ops::CheckedAttention;
 
 /// With several tasks each, threads finish together even if one is slowed or a mask hides its keys.
@@ -20,7 +20,12 @@ pub(super) fn allowance(problem: &CheckedAttention, threads: usize) -> Allowance
     let tasks = wanted_tasks(threads);
     // Rounding the splits up can nearly double the tasks.
     let partial_rows = 2 * tasks * TASK_COLUMNS;
-    Allowance { splits: tasks, partial_rows, row_bytes: (problem.stored_value_dim() + 2) * size_of::<f32>() }
+    Allowance {
+        splits: tasks,
+        partial_rows,
+        row_bytes: (problem.stored_value_dim() + 2) * size_of::<f32>(),
+        slab_bytes: 0,
+    }
 }
 
 /// Splits the keys only when the KV heads and the queries cannot keep every thread busy.

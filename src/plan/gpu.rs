@@ -1,10 +1,11 @@
 //! What the planner knows about a GPU, and the choice between its two paths.
 
-use super::{Allowance, Kernel, mma, vec};
+use super::workspace::{Allowance, Room};
+use super::{Kernel, mma, vec, wide};
 use crate::error::{Result, ensure, error};
 use crate::ops::CheckedAttention;
 use crate::spec::{kernels::PARTIAL_STATE_BYTES, turbo::BLOCK};
-use crate::{Format, Path, Settings};
+use crate::{Format, MmaKernel, Path, Settings};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Gpu {
@@ -14,7 +15,9 @@ pub(crate) struct Gpu {
     pub shared_bytes_per_multiprocessor: usize,
     /// What the code that runs on it was compiled for, such as 80. It may be older than the card.
     pub architecture: usize,
-    /// The K and V formats that this build has MMA kernels for.
+    /// Whether that code was built for sm_90a, with its warpgroup products.
+    pub has_warpgroups: bool,
+    /// The K and V formats that this build has narrow kernels for.
     pub mma_pairs: &'static [(Format, Format)],
 }
 
@@ -28,20 +31,23 @@ impl Gpu {
         self.shared_bytes_per_block.min(settings.shared_memory_limit.unwrap_or(usize::MAX))
     }
 
-    pub(super) fn allowance(&self, problem: &CheckedAttention) -> Allowance {
+    pub(super) fn allowance(&self, problem: &CheckedAttention, settings: &Settings) -> Allowance {
+        let expands = mma::preferred_kernel(problem, self, settings) == MmaKernel::Slabs;
+        let [_, keys, heads, _] = problem.k.layout.shape;
+        let rows = problem.q.layout.batch().saturating_mul(heads).saturating_mul(keys);
         Allowance {
             splits: 2 * self.multiprocessors,
             partial_rows: 256 * self.multiprocessors,
             row_bytes: problem.value_runs() * (BLOCK * size_of::<f32>() + PARTIAL_STATE_BYTES),
+            slab_bytes: if expands { rows.saturating_mul(wide::expanded_bytes(problem)) } else { 0 },
         }
     }
 
-    /// The kernel for the problem, with at most `most_splits` splits unless the settings force more.
     pub(super) fn choose(
         &self,
         problem: &CheckedAttention,
         settings: &Settings,
-        most_splits: usize,
+        room: &Room,
     ) -> Result<(Kernel, Grid)> {
         for view in [&problem.k, &problem.v] {
             let (name, format) = (view.name, view.layout.format);
@@ -51,9 +57,16 @@ impl Gpu {
                 "{name}: on a GPU, the address and strides of an {format} cache must be aligned to 16 bytes"
             );
         }
-        let splits = settings.splits.map_or(1..=most_splits, |splits| splits..=splits);
-        let request = Request { problem, gpu: self, shared_bytes: self.shared_bytes(settings), splits };
-        let mma = || mma::plan(&request, settings.mma_layout);
+        let request = Request {
+            problem,
+            gpu: self,
+            shared_bytes: self.shared_bytes(settings),
+            forced_splits: settings.splits,
+            partial_rows: room.partial_rows,
+            slab_offset: room.partial_bytes,
+            slab_bytes: room.slab_bytes,
+        };
+        let mma = || mma::plan(&request, settings);
         let (kernel, grid) = match settings.path {
             Some(Path::Cpu) => {
                 Err(error!(Unsupported, "settings: the cpu path is forced, but cannot run on a GPU"))
@@ -80,18 +93,27 @@ pub(super) struct Request<'a> {
     pub problem: &'a CheckedAttention,
     pub gpu: &'a Gpu,
     pub shared_bytes: usize,
-    pub splits: std::ops::RangeInclusive<usize>,
+    pub forced_splits: Option<usize>,
+    /// What the workspace has room for: query rows times splits, and a slab after those.
+    pub partial_rows: usize,
+    pub slab_offset: usize,
+    pub slab_bytes: usize,
 }
 
 impl Request<'_> {
-    pub fn clamp_splits(&self, splits: usize) -> usize {
-        splits.clamp(*self.splits.start(), *self.splits.end())
+    /// The splits nearest to `wanted` that the settings and the workspace allow.
+    pub fn clamp_splits(&self, wanted: usize) -> usize {
+        let room = self.partial_rows.checked_div(self.problem.q.layout.rows()).unwrap_or(0);
+        self.forced_splits.unwrap_or(wanted.min(room).max(1))
     }
 
-    /// From the first key that any query sees to the last.
     pub fn keys(&self) -> usize {
-        let last_query = self.problem.q.layout.tokens().saturating_sub(1);
-        self.problem.visible_keys(last_query).end.saturating_sub(self.problem.visible_keys(0).start)
+        self.problem.key_span().len()
+    }
+
+    /// A card that is held to less for a block is planned for as if it had that much in all.
+    pub fn shared_bytes_per_multiprocessor(&self) -> usize {
+        self.gpu.shared_bytes_per_multiprocessor - (self.gpu.shared_bytes_per_block - self.shared_bytes)
     }
 }
 

@@ -4,26 +4,33 @@
 mod cpu;
 mod gpu;
 mod mma;
+mod narrow;
+mod shared_memory;
 #[cfg(test)]
 mod tests;
 mod vec;
+mod wide;
+mod workspace;
 
 pub(crate) use gpu::{Gpu, Grid};
-pub(crate) use mma::{MmaPlan, Side};
+pub(crate) use narrow::NarrowPlan;
+pub(crate) use shared_memory::{Side, TileLists};
+pub(crate) use wide::WidePlan;
 
 use std::{collections::BTreeSet, fmt, io::Write, sync::Mutex};
 
 use crate::error::{Result, ensure};
-use crate::limits::MAX_SPLITS;
 use crate::ops::CheckedAttention;
 use crate::{Path, Settings};
+use workspace::Room;
 
 /// The GPU kernel that serves a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(clippy::large_enum_variant, reason = "planning must not allocate")]
 pub(crate) enum Kernel {
     Vec,
-    Mma(MmaPlan),
+    Narrow(NarrowPlan),
+    Wide(WidePlan),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -50,15 +57,15 @@ impl Plan {
                     Unsupported,
                     "settings: the {path} path is forced, but cannot run on the CPU"
                 );
-                let room = PartialRoom::new(problem, cpu::allowance(problem, threads), settings);
-                let splits =
-                    settings.splits.unwrap_or_else(|| cpu::splits(problem, threads).clamp(1, room.splits));
-                Ok(Self { launch: None, splits, workspace_bytes: room.bytes })
+                let room = Room::new(problem, cpu::allowance(problem, threads), settings);
+                let most = room.partial_rows.checked_div(problem.q.layout.rows()).unwrap_or(0);
+                let splits = settings.splits.unwrap_or(cpu::splits(problem, threads).min(most).max(1));
+                Ok(Self { launch: None, splits, workspace_bytes: room.bytes() })
             }
             Target::Gpu(gpu) => {
-                let room = PartialRoom::new(problem, gpu.allowance(problem), settings);
-                let (kernel, grid) = gpu.choose(problem, settings, room.splits)?;
-                Ok(Self { launch: Some((kernel, grid)), splits: grid.splits, workspace_bytes: room.bytes })
+                let room = Room::new(problem, gpu.allowance(problem, settings), settings);
+                let (kernel, grid) = gpu.choose(problem, settings, &room)?;
+                Ok(Self { launch: Some((kernel, grid)), splits: grid.splits, workspace_bytes: room.bytes() })
             }
         }
     }
@@ -68,7 +75,7 @@ impl Plan {
         match self.launch {
             None => Path::Cpu,
             Some((Kernel::Vec, _)) => Path::Vec,
-            Some((Kernel::Mma(_), _)) => Path::Mma,
+            Some(_) => Path::Mma,
         }
     }
 
@@ -108,46 +115,11 @@ impl fmt::Display for Plan {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} path, {} splits", self.path(), self.splits)?;
         match self.launch {
-            Some((Kernel::Mma(MmaPlan { layout, .. }), _)) => write!(formatter, ", {layout:?}"),
+            Some((Kernel::Narrow(NarrowPlan { layout, .. }), _)) => write!(formatter, ", narrow, {layout:?}"),
+            Some((Kernel::Wide(WidePlan { layout, slab_keys, .. }), _)) => {
+                write!(formatter, ", {}, {layout:?}", if slab_keys.is_some() { "slabs" } else { "wide" })
+            }
             _ => Ok(()),
-        }
-    }
-}
-
-/// The most that a device's planner may ask for.
-struct Allowance {
-    splits: usize,
-    /// Query rows times splits.
-    partial_rows: usize,
-    /// The size of one partial result.
-    row_bytes: usize,
-}
-
-/// The workspace holds one partial result for each query row and split: a row of values and its
-/// softmax state. Its size comes from a bound on the splits and not from the plan, which is
-/// what keeps it monotonic in the shape.
-struct PartialRoom {
-    splits: usize,
-    bytes: usize,
-}
-
-impl PartialRoom {
-    /// No split is worth making for fewer keys.
-    const LEAST_KEYS: usize = 16;
-    /// Room to start the values on a cache line after the states.
-    const ALIGNMENT: usize = 128;
-
-    fn new(problem: &CheckedAttention, allowance: Allowance, settings: &Settings) -> Self {
-        let rows = problem.q.layout.rows();
-        let by_keys = problem.k.layout.tokens().div_ceil(Self::LEAST_KEYS);
-        let (splits, most_rows) = match settings.splits {
-            Some(splits) => (splits, usize::MAX),
-            None => (by_keys.min(allowance.splits).min(MAX_SPLITS), allowance.partial_rows),
-        };
-        let partial_rows = if splits > 1 { (rows * splits).min(most_rows) } else { 0 };
-        Self {
-            splits: partial_rows.checked_div(rows).unwrap_or(0).max(1),
-            bytes: if partial_rows == 0 { 0 } else { partial_rows * allowance.row_bytes + Self::ALIGNMENT },
         }
     }
 }

@@ -39,6 +39,7 @@ fn cards() -> [Gpu; 9] {
         shared_bytes_per_block: block_kb * KB,
         shared_bytes_per_multiprocessor: multiprocessor_kb * KB,
         architecture,
+        has_warpgroups: architecture == 90,
         mma_pairs: &MMA_PAIRS,
     })
 }

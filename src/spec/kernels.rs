@@ -3,7 +3,7 @@
 use super::limits::{MAX_KEY_DIM, MAX_VALUE_DIM};
 use super::{Format, turbo::BLOCK};
 
-/// Keys in a tile of the MMA path.
+/// Keys in a tile of the narrow kernel.
 pub const TILE_KEYS: usize = 16;
 /// Query columns in a tensor-core product.
 pub const TILE_COLUMNS: usize = 8;
@@ -25,9 +25,9 @@ pub const PARTIAL_STATE_BYTES: usize = 16;
 /// Runs of 128 values that a block of the write kernel encodes, four in each warp.
 pub const WRITE_RUNS: usize = 16;
 
-/// What an MMA kernel is compiled for besides its formats: the things that change its registers.
+/// What a narrow kernel is compiled for besides its formats: the things that change its registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MmaShape {
+pub struct NarrowShape {
     /// The largest heads that it serves.
     pub key_dim: usize,
     pub value_dim: usize,
@@ -40,20 +40,48 @@ pub struct MmaShape {
 }
 
 /// A shape for heads that reach into the last run of 128 values.
-const fn shape(key_dim: usize, value_dim: usize, column_tiles: usize, registers: usize) -> MmaShape {
-    MmaShape { key_dim, value_dim, slack: BLOCK, column_tiles, registers }
+const fn shape(key_dim: usize, value_dim: usize, column_tiles: usize, registers: usize) -> NarrowShape {
+    NarrowShape { key_dim, value_dim, slack: BLOCK, column_tiles, registers }
 }
 
 /// Every MMA format pair gets each of these. The last takes the heads that the others do not.
-pub const MMA_SHAPES: [MmaShape; 7] = [
+pub const NARROW_SHAPES: [NarrowShape; 7] = [
     shape(128, 128, 1, 96),
     shape(128, 128, 2, 168),
     shape(256, 128, 1, 168),
     shape(256, 256, 1, 168),
     shape(256, 256, 2, 255),
     shape(512, 512, 1, 255),
-    MmaShape { slack: MAX_KEY_DIM, ..shape(MAX_KEY_DIM, MAX_VALUE_DIM, 1, 255) },
+    NarrowShape { slack: MAX_KEY_DIM, ..shape(MAX_KEY_DIM, MAX_VALUE_DIM, 1, 255) },
 ];
+
+/// What a wide kernel is compiled for. Each exists for f16 and for bf16.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WideShape {
+    /// The largest head that it serves, on either side.
+    pub dim: usize,
+    pub tile_keys: usize,
+    /// Query rows in each warp.
+    pub warp_rows: usize,
+    /// Whether it is built on Hopper's warpgroup products.
+    pub hopper: bool,
+}
+
+/// For each kind they ascend by head size, and then descend by the shared memory that they need.
+pub const WIDE_SHAPES: [WideShape; 7] = [
+    WideShape { dim: 64, tile_keys: 128, warp_rows: 16, hopper: true },
+    WideShape { dim: 128, tile_keys: 128, warp_rows: 16, hopper: true },
+    WideShape { dim: 256, tile_keys: 64, warp_rows: 16, hopper: true },
+    WideShape { dim: 64, tile_keys: 64, warp_rows: 32, hopper: false },
+    WideShape { dim: 128, tile_keys: 64, warp_rows: 32, hopper: false },
+    WideShape { dim: 256, tile_keys: 64, warp_rows: 16, hopper: false },
+    WideShape { dim: 256, tile_keys: 32, warp_rows: 16, hopper: false },
+];
+
+/// Warps in a block of the Hopper kernel.
+pub const HOPPER_WARPS: usize = 12;
+/// Bytes from row to row where a wide warp lays out a run of its sums: 128 of f32, a state and padding.
+pub const SCRATCH_PITCH: usize = 4 * BLOCK + 32;
 
 /// Codes that one read of a side's table decodes. Turbo2's larger table is as large as turbo4's, and
 /// consumer cards have no room for both.

@@ -23,7 +23,7 @@ pub(crate) struct Region {
 }
 
 impl Region {
-    fn skip(self, bytes: usize) -> Self {
+    pub fn skip(self, bytes: usize) -> Self {
         let bytes = bytes.min(self.len);
         // Null stays null, so that it is still refused as such.
         let address = if self.address == 0 { 0 } else { self.address.saturating_add(bytes) };

@@ -43,7 +43,7 @@ fn plain(tensor: &FileTensor) -> Outcome<HostTensor> {
     Ok(HostTensor::packed(tensor.format()?, shape, &tensor.bytes))
 }
 
-fn vector_problem(file: &TensorFile, path: Path) -> Outcome<Problem> {
+fn vector_problem(file: &TensorFile, target: &Target) -> Outcome<Problem> {
     let format = |name| file.setting::<Format>(name)?.ok_or(format!("the metadata has no {name}"));
     let (q, k, v) = (plain(file.tensor("q")?)?, file.tensor("k")?, file.tensor("v")?);
     let [batch, queries, q_heads, key_dim] = q.layout.shape;
@@ -61,7 +61,7 @@ fn vector_problem(file: &TensorFile, path: Path) -> Outcome<Problem> {
     };
     let [k_shape, v_shape] = case.cache_shapes();
     Ok(Problem {
-        settings: case.settings(path),
+        settings: target.settings(&case),
         q,
         k: HostTensor::packed(case.k, k_shape, &k.bytes),
         v: HostTensor::packed(case.v, v_shape, &v.bytes),
@@ -73,7 +73,7 @@ fn vector_problem(file: &TensorFile, path: Path) -> Outcome<Problem> {
 
 fn attention_vectors(target: &Target) -> Outcome {
     for (_, file) in vectors(false)? {
-        let mut problem = vector_problem(&file, target.path)?;
+        let mut problem = vector_problem(&file, target)?;
         if !target.has_pair((problem.case.k, problem.case.v)) {
             target.note(&problem.case, target.check_refusal(&problem));
             continue;
@@ -97,7 +97,7 @@ fn captures(target: &Target) -> Outcome {
             let case = Case { queries, keys, kv_heads, group: q_heads / kv_heads, seed, ..Case::new(pair) };
             let case = Case { q: q.layout.format, causal: true, scale: file.setting("scale")?, ..case };
             target.check_problem(&Problem {
-                settings: case.settings(target.path),
+                settings: target.settings(&case),
                 q: q.clone(),
                 k: target.encode(&k, case.k, Placement::default())?.0,
                 v: target.encode(&v, case.v, Placement::default())?.0,

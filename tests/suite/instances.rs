@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use turbo_fattn::Format::{self, Bf16, F16, Q4_0, Q8_0, Turbo2, Turbo3, Turbo4};
-use turbo_fattn::{ErrorKind, MmaLayout, Path};
+use turbo_fattn::{ErrorKind, MmaKernel, MmaLayout};
 
 use crate::harness::{Case, GPU, GPU_PATHS, MMA, Mask, Need, Outcome, PATHS, Suite, Target};
 use crate::properties::random_case;
@@ -44,13 +44,13 @@ fn column_counts(target: &Target, k: Format) -> Outcome {
             target.note(format_args!("{k}/{v}"), target.check_refusal(&target.problem(&Case::new((k, v)))));
             continue;
         }
-        for (key_dim, value_dim, most_tiles) in [(128, 128, 4), (256, 256, 2), (576, 512, 1)] {
+        for (key_dim, value_dim, most_tiles) in [(64, 64, 2), (128, 128, 2), (192, 128, 1), (256, 256, 2), (512, 512, 1), (576, 512, 1)] {
             let base = Case { keys: 41, kv_heads: 1, ..Case::new((k, v)) }.dims(key_dim, value_dim);
-            for (queries, group) in [(1, 1), (1, 2), (1, 4), (3, 5)] {
+            for (queries, group) in [(1, 1), (1, 2), (1, 4), (3, 5), (9, 8)] {
                 target.check(&Case { queries, group, ..base.clone() });
             }
-            if target.path == Path::Mma {
-                [1, 2, 4]
+            if target.kernel == Some(MmaKernel::Narrow) {
+                [1, 2]
                     .into_iter()
                     .filter(|&tiles| tiles <= most_tiles)
                     .for_each(|tiles| forced_tiles(target, &base, tiles));
@@ -133,7 +133,7 @@ fn random_layouts(target: &Target) -> Outcome {
     for seed in 0..CASES {
         let case = random_case(target, &pairs, 10_000 + seed);
         let (rng, widest) = (&mut Rng::with_seed(seed), case.key_dim.max(case.value_dim));
-        let column_tiles = 1 << rng.usize(..=usize::from(widest <= 128) + usize::from(widest <= 256));
+        let column_tiles = 1 << rng.usize(..=usize::from(widest <= 256));
         let warps = if widest <= 128 && column_tiles == 1 { 16 } else { 8 };
         let heads = rng.usize(1..=case.kv_heads.min(warps));
         let column_groups = rng.usize(1..=(warps / heads).min(3));
@@ -152,7 +152,7 @@ fn oversized_layouts_are_refused(target: &Target) -> Outcome {
     let least = MmaLayout { column_tiles: 1, column_groups: 1, heads: 1, teams: 1, slots: 2 };
     for (dim, layout) in [
         (128, MmaLayout { teams: 17, ..least }),
-        (128, MmaLayout { column_tiles: 2, teams: 9, ..least }),
+        (128, MmaLayout { column_tiles: 2, teams: 13, ..least }),
         (256, MmaLayout { column_tiles: 4, ..least }),
         (512, MmaLayout { column_tiles: 2, ..least }),
     ] {

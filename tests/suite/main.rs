@@ -1,6 +1,6 @@
 //! One suite for the CPU, VEC and MMA paths, against an independent f64 reference.
 //!
-//! A test is named `path::topic::name`. `gpu` stands for the operators that have one GPU kernel, and `host`
+//! A test is named `path::topic::name`. `narrow`, `wide` and `slabs` force a kernel of the MMA path, `gpu` stands for the operators that have one GPU kernel, and `host`
 //! for tests that need no device. Tests with `large` in their name take much memory or work, so leave them
 //! out under a sanitizer with `--skip large`.
 //!
@@ -27,6 +27,7 @@ mod instances;
 mod large;
 mod magnitudes;
 mod options;
+mod prefill;
 mod properties;
 mod reference_checks;
 mod settings;
@@ -50,6 +51,7 @@ fn main() -> ExitCode {
         streams::register,
         settings::register,
         instances::register,
+        prefill::register,
         properties::register,
         shapes::register,
         strides::register,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use turbo_fattn::{Format, MmaLayout, Path, Settings};
+use turbo_fattn::{Format, MmaKernel, MmaLayout, Path, Settings};
 
 use super::Placement;
 
@@ -59,6 +59,8 @@ pub struct Case {
 
     pub splits: Option<usize>,
     pub shared_memory_limit: Option<usize>,
+    pub workspace_limit: Option<usize>,
+    pub mma_kernel: Option<MmaKernel>,
     pub mma_layout: Option<MmaLayout>,
 
     /// The typical size of a value of Q, and of K. At the default scale, their product is a score's.
@@ -104,6 +106,8 @@ impl Case {
             output_rotated: false,
             splits: None,
             shared_memory_limit: None,
+            workspace_limit: None,
+            mma_kernel: None,
             mma_layout: None,
             q_size: 1.0,
             k_size: 1.0,
@@ -151,8 +155,8 @@ impl Case {
     }
 
     pub fn settings(&self, path: Path) -> Settings {
-        let &Self { splits, shared_memory_limit, mma_layout, .. } = self;
-        Settings { path: Some(path), splits, shared_memory_limit, mma_layout, ..Settings::default() }
+        let &Self { splits, shared_memory_limit, workspace_limit, mma_kernel, mma_layout, .. } = self;
+        Settings { path: Some(path), splits, shared_memory_limit, workspace_limit, mma_kernel, mma_layout, ..Settings::default() }
     }
 }
 
@@ -172,7 +176,7 @@ impl fmt::Display for Case {
         unusual!(q out q_place k_place v_place out_place mask_place broadcast v_views_k);
         unusual!(mask mask_per_head mask_per_stream mask_spare causal window first_position scale softcap);
         unusual!(max_bias sinks query_rotated output_rotated splits shared_memory_limit mma_layout);
-        unusual!(q_size k_size seed);
+        unusual!(workspace_limit mma_kernel q_size k_size seed);
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ mod tensors;
 pub use case::{Case, Mask};
 pub use problem::{Problem, Staged, noise};
 pub use raw::{Arena, Argument};
-pub use suite::{DEVICES, GPU, GPU_PATHS, HOST, MMA, Need, PATHS, Suite, data_folder};
+pub use suite::{DEVICES, GPU, GPU_PATHS, HOST, MMA, Need, PATHS, Suite, UNFORCED, data_folder};
 pub use target::{Target, Workspace, judge};
 pub use tensors::{DeviceTensor, HostTensor, POISON, Placement};
 

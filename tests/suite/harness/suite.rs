@@ -3,19 +3,28 @@
 use std::{env, path::PathBuf, process::ExitCode};
 
 use libtest_mimic::{Arguments, Trial};
-use turbo_fattn::{Device, ErrorKind, Path};
+use turbo_fattn::{Device, ErrorKind, MmaKernel, Path};
 
 use super::{Outcome, Target};
 
-/// The prefixes that a test is run under, and the path of each.
-pub type Places = &'static [(&'static str, Path)];
+/// The prefixes that a test is run under, and the path and forced kernel of each.
+pub type Places = &'static [(&'static str, Path, Option<MmaKernel>)];
 
-pub const PATHS: Places = &[("cpu", Path::Cpu), ("vec", Path::Vec), ("mma", Path::Mma)];
+pub const PATHS: Places = &[
+    ("cpu", Path::Cpu, None),
+    ("vec", Path::Vec, None),
+    ("mma", Path::Mma, None),
+    ("narrow", Path::Mma, Some(MmaKernel::Narrow)),
+    ("wide", Path::Mma, Some(MmaKernel::Wide)),
+    ("slabs", Path::Mma, Some(MmaKernel::Slabs)),
+];
+/// Each path with the planner's own choice of kernel.
+pub const UNFORCED: Places = PATHS.split_at(3).0;
 pub const GPU_PATHS: Places = PATHS.split_at(1).1;
-pub const MMA: Places = PATHS.split_at(2).1;
-pub const DEVICES: Places = &[("cpu", Path::Cpu), ("gpu", Path::Vec)];
+pub const MMA: Places = UNFORCED.split_at(2).1;
+pub const DEVICES: Places = &[("cpu", Path::Cpu, None), ("gpu", Path::Vec, None)];
 pub const GPU: Places = DEVICES.split_at(1).1;
-pub const HOST: Places = &[("host", Path::Cpu)];
+pub const HOST: Places = &[("host", Path::Cpu, None)];
 
 /// What a test needs besides its device.
 #[derive(Clone, Copy)]
@@ -66,9 +75,9 @@ impl Suite {
             Need::Data => data_folder().is_none(),
             Need::SecondGpu => is_absent(1),
         };
-        for &(prefix, path) in places {
+        for &(prefix, path, kernel) in places {
             let ignored = unmet || (path != Path::Cpu && !gpu_required && is_absent(0));
-            let run = move || Ok(Target::new(path)?.conclude(test)?);
+            let run = move || Ok(Target::new(path)?.forcing(kernel).conclude(test)?);
             self.trials
                 .push(Trial::test(format!("{prefix}::{topic}::{name}"), run).with_ignored_flag(ignored));
         }

@@ -3,7 +3,7 @@
 use std::{cell::RefCell, fmt::Display};
 
 use turbo_fattn::Format::{self, Bf16, F16, F32, Q4_0, Q8_0, Turbo2, Turbo3, Turbo4};
-use turbo_fattn::{Attention, Buffer, Device, ErrorKind, Layout, MemoryMut, Path, Plan, Stream, Tensor};
+use turbo_fattn::{Attention, Buffer, Device, ErrorKind, Layout, MemoryMut, MmaKernel, Path, Plan, Settings, Stream, Tensor};
 
 use super::{Case, HostTensor, Outcome, POISON, Placement, Problem};
 use crate::reference::{error_limit, relative_error};
@@ -74,6 +74,7 @@ pub fn judge(case: &Case, path: Path, actual: &[f64], expected: &[f64]) -> Resul
 
 pub struct Target {
     pub path: Path,
+    pub kernel: Option<MmaKernel>,
     pub stream: Stream,
     /// For each case so far, why it failed.
     verdicts: RefCell<Vec<Option<String>>>,
@@ -85,7 +86,15 @@ impl Target {
     }
 
     pub fn on(path: Path, device: Device) -> Outcome<Self> {
-        Ok(Self { path, stream: Stream::new(device)?, verdicts: RefCell::default() })
+        Ok(Self { path, kernel: None, stream: Stream::new(device)?, verdicts: RefCell::default() })
+    }
+
+    pub fn forcing(self, kernel: Option<MmaKernel>) -> Self {
+        Self { kernel, ..self }
+    }
+
+    pub fn settings(&self, case: &Case) -> Settings {
+        Settings { mma_kernel: self.kernel.or(case.mma_kernel), ..case.settings(self.path) }
     }
 
     /// Runs a test, and fails if any case did or if it had none.
@@ -137,7 +146,7 @@ impl Target {
         let tensor = |format, shape| Tensor::placeholder(Layout::packed(format, shape));
         let [k_shape, v_shape] = case.cache_shapes();
         Attention::new(tensor(case.q, case.q_shape()), tensor(case.k, k_shape), tensor(case.v, v_shape))
-            .settings(&case.settings(self.path))
+            .settings(&self.settings(case))
             .plan(self.stream.device(), Layout::packed(case.out, case.out_shape()))
     }
 
@@ -181,12 +190,17 @@ impl Target {
             case.sides().iter().any(|(format, dim)| format.is_plain() && !dim.is_multiple_of(16));
         let has_little_room = || case.shared_memory_limit.is_some() || self.is_built_for_sm_75();
         let has_long_rows = case.key_dim.max(case.value_dim) > 256 || [case.k, case.v].contains(&F32);
+        if matches!(self.kernel, Some(MmaKernel::Wide | MmaKernel::Slabs)) {
+            let hides_all = case.keys == 0 || case.first_position.is_some();
+            let is_long = case.key_dim.max(case.value_dim) > 256;
+            return is_long || hides_all || has_little_room() || !self.has_pair((case.k, case.v));
+        }
         self.path == Path::Mma
             && (has_odd_head || !self.has_pair((case.k, case.v)) || (has_long_rows && has_little_room()))
     }
 
     pub fn problem(&self, case: &Case) -> Problem {
-        Problem::new(case, self.path)
+        Problem { settings: self.settings(case), ..Problem::new(case, self.path) }
     }
 
     /// Runs a call on a poisoned output, and checks the guards round it and after the workspace.

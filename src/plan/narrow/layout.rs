@@ -1,11 +1,9 @@
-//! Chooses the block layout and the splits of the MMA path. The constants come from `sweep --layouts`.
+//! Chooses the block layout of the narrow kernel. The constants come from `sweep --layouts`.
 
 use super::{Block, Request, heads_are_adjacent, most_warps, shapes_for};
 use crate::MmaLayout;
 use crate::spec::kernels::{TILE_COLUMNS, TILE_KEYS};
 
-/// Starting and ending a block takes about as long as this many rounds of tiles.
-const BLOCK_OVERHEAD: usize = 4;
 /// A block of this many warps starts and ends soonest, and leaves registers for the merge kernel to wait in.
 const FEW_WARPS: usize = 8;
 /// More warps pay once a multiprocessor has this many tiles to get through.
@@ -17,16 +15,6 @@ const BYTES_IN_FLIGHT: usize = 30_000;
 /// Much more than that in flight makes the memory slower.
 const MOST_ROUND_BYTES: usize = 70_000;
 const MOST_LEAD: usize = 4;
-
-/// The splits that finish soonest, when `blocks` blocks each have `rounds` rounds of tiles to get through.
-pub(super) fn splits(blocks: usize, rounds: usize, multiprocessors: usize) -> usize {
-    let blocks = blocks.max(1);
-    let fewest_waves = blocks.div_ceil(multiprocessors);
-    (fewest_waves..fewest_waves + 4)
-        .map(|waves| (waves, (waves * multiprocessors / blocks).min(rounds).max(1)))
-        .min_by_key(|&(waves, splits)| waves * (rounds.div_ceil(splits) + BLOCK_OVERHEAD))
-        .map_or(1, |(_, splits)| splits)
-}
 
 pub(super) fn choose(request: &Request<'_>) -> Option<Block> {
     let problem = request.problem;

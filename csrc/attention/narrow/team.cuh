@@ -12,7 +12,7 @@ struct WarpRole {
   // its team, and its results are dropped.
   int head, first_column, columns;
 
-  DEVICE WarpRole(const MmaParams& params, const BlockWork& work, int warp_columns, int warp) {
+  DEVICE WarpRole(const NarrowParams& params, const BlockWork& work, int warp_columns, int warp) {
     team = warp;
     member = take_coordinate(team, params.team_warps);
     head = member;
@@ -35,7 +35,7 @@ struct BlockRow {
   int member, place;
   bool live;
 
-  DEVICE BlockRow(const MmaParams& params, const BlockWork& work, int warp_columns, int row) {
+  DEVICE BlockRow(const NarrowParams& params, const BlockWork& work, int warp_columns, int row) {
     const int index = take_coordinate(row, params.block_columns);
     live = row < work.heads && index < work.columns;
     column = {work.batch, work.first_head + (live ? row : 0), work.first_column + (live ? index : 0)};

@@ -1,87 +1,20 @@
 // A team's ring of key tiles in shared memory, and the two loaders that fill it.
-//
-// Rows are only 2-byte aligned and copies move 16-byte words, so a copy takes the whole words that cover
-// its rows, and the rows keep their misalignment in the slot.
 #pragma once
 
-#include "attention/mma/team.cuh"
-#include "kv/fragments.cuh"
+#include "attention/copies.cuh"
+#include "attention/narrow/team.cuh"
 
 namespace turbo_fattn {
-
-DEVICE int misalignment(const char* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16; }
-
-// One contiguous copy. `tail` bytes after the whole words lie in a word that passes the tensor's end.
-struct Segment {
-  const char* source;
-  int destination, bytes, tail;
-
-  DEVICE void copy_tail() const {
-#pragma unroll 1
-    for (int offset = bytes; offset < bytes + tail; offset += 2) {
-      store_halfword(shared_at(destination + offset), load_halfword(source + offset));
-    }
-  }
-};
-
-// What one copy has in common over all tiles. Sixteen token strides are whole words, so that includes its
-// misalignment.
-struct alignas(16) CopyPattern {
-  const char* source;
-  int64_t token_stride;
-  const char* end;
-  int destination, length;
-  // The token that it starts at, and how much shorter it is for each key that a tile lacks.
-  int token, bytes_per_key;
-
-  DEVICE Segment segment(int slot, int first_key, int keys) const {
-    const char* start = source + first_key * token_stride;
-    const int bytes = token < keys ? length - (kTileKeys - keys) * bytes_per_key : 0;
-    const int words = (bytes + 15) & ~15;
-    const bool fits = start + words <= end || bytes == 0;
-    return {start, slot + destination, fits ? words : words - 16, fits ? 0 : bytes & 15};
-  }
-};
-static_assert(2 * kTileKeys * sizeof(CopyPattern) == kCopyTableBytes);
-
-// The block's heads of K or of V.
-struct TileSource {
-  const RowTensor& tensor;
-  const TileSide& side;
-  const BlockWork& work;
-
-  DEVICE const char* first_row() const { return row_at(tensor, work.batch, 0, work.first_head); }
-
-  DEVICE CopyPattern pattern(int copy) const {
-    const char* start = first_row() + copy * tensor.token_stride;
-    const int skew = misalignment(start), bytes_per_key = side.copies == 1 ? side.pitch : 0;
-    const int row = (work.heads - 1) * static_cast<int>(tensor.head_stride) + side.row_bytes;
-    return {start - skew,
-            tensor.token_stride,
-            side.end,
-            side.offset + misalignment(first_row()) + copy * side.pitch - skew,
-            skew + (kTileKeys - 1) * bytes_per_key + row,
-            copy < side.copies ? copy : kTileKeys,
-            bytes_per_key};
-  }
-
-  // Where a head's rows are, from the start of a slot.
-  DEVICE TileRows rows(int head, bool paired_tokens) const {
-    return {static_cast<int>(shared_address(side.offset)) + misalignment(first_row()) +
-                head * static_cast<int>(tensor.head_stride),
-            side.pitch * (paired_tokens ? 2 : 1), side.pitch * (paired_tokens ? 1 : 8)};
-  }
-};
 
 // What both loaders share. Slot 0 of every team comes first, so that Q can be staged over the others.
 class RingBase {
  public:
-  DEVICE RingBase(const MmaParams& params, const BlockWork& work, const WarpRole& role)
+  DEVICE RingBase(const NarrowParams& params, const BlockWork& work, const WarpRole& role)
       : params_(params),
         work_(work),
         role_(role),
         first_slot_(params.ring + role.team * params.slot_bytes),
-        slot_stride_(params.teams.value * params.slot_bytes) {}
+        slot_stride_(params.lists.teams.value * params.slot_bytes) {}
 
   DEVICE TileSource source(bool values) const {
     return {values ? params_.attention.v : params_.attention.k, values ? params_.v : params_.k, work_};
@@ -107,7 +40,7 @@ class RingBase {
     if (++slot_ == params_.slots) slot_ = 0, parity_ ^= 1;
   }
 
-  const MmaParams& params_;
+  const NarrowParams& params_;
   const BlockWork& work_;
   const WarpRole& role_;
   const int first_slot_, slot_stride_;
@@ -134,11 +67,11 @@ class Ring : public RingBase {
     if (role_.member == 0 && lane_index() < params_.slots) {
       init_barrier(full_barrier(lane_index()), 1);
       init_barrier(empty_barrier(lane_index()), params_.team_warps.value);
-      fence_before_bulk_copies();
+      fence_before_async_access();
     }
 #pragma unroll 1
     for (int turn = role_.member; turn < params_.early_tiles; turn += params_.team_warps.value) {
-      const int tile = role_.team + turn * params_.teams.value;
+      const int tile = role_.team + turn * params_.lists.teams.value;
       if (tile >= work_.tiles) return;
       const Segment mine = segment(pattern, 0, work_.first_key_of(tile));
       if (mine.bytes) prefetch_bulk(mine.source, mine.bytes);
@@ -152,7 +85,7 @@ class Ring : public RingBase {
   }
 
   // Every thread calls this after its last ordinary use of memory that a `fill` will overwrite.
-  static DEVICE void hand_over() { fence_before_bulk_copies(); }
+  static DEVICE void hand_over() { fence_before_async_access(); }
 
   template <class FirstKey>
   DEVICE void fill(int slot, bool wanted, FirstKey first_key) {
@@ -236,14 +169,7 @@ class Ring : public RingBase {
 
   template <class FirstKey>
   DEVICE int acquire(bool wanted, FirstKey first_key) const {
-    // The instruction takes only a constant. Waiting for more than is needed is safe.
-    if (params_.lead == 1) {
-      await_copies<0>();
-    } else if (params_.lead == 2) {
-      await_copies<1>();
-    } else {
-      await_copies<2>();
-    }
+    await_copies(params_.lead - 1);
     if (params_.team_warps.value == 1) {
       __syncwarp();
     } else {
@@ -261,13 +187,8 @@ class Ring : public RingBase {
     const bool whole = source(values).side.copies == 1;
     const int sharers = params_.team_warps.value * (whole ? 32 : 32 / kTileKeys);
     const int copy = whole ? 0 : divide(thread / (32 / kTileKeys), params_.team_warps);
-    const int sharer = thread - copy * sharers;
-    const Segment shared = segment(patterns()[values * kTileKeys + copy], slot, first_key);
-#pragma unroll 2
-    for (int offset = 16 * sharer; offset < shared.bytes; offset += 16 * sharers) {
-      copy_async(shared.destination + offset, shared.source + offset);
-    }
-    if (sharer == 0) shared.copy_tail();
+    segment(patterns()[values * kTileKeys + copy], slot, first_key)
+        .copy_share(thread - copy * sharers, sharers);
   }
 };
 

@@ -1,25 +1,28 @@
-// Attention on tensor cores, read straight from the cache's bytes.
+// Attention on tensor cores for a few queries, read straight from the cache's bytes.
 #pragma once
 
-#include "attention/mma/results.cuh"
-#include "attention/mma/ring.cuh"
-#include "attention/mma/schedule.cuh"
+#include "attention/narrow/results.cuh"
+#include "attention/narrow/ring.cuh"
+#include "attention/schedule.cuh"
 
 namespace turbo_fattn {
 
 // Serves heads of up to kKeyDim and kValueDim values, and less than kSlack short of that, with kTiles tiles
 // of 8 columns in each warp.
 template <Format kKey, Format kValue, int kKeyDim, int kValueDim, int kSlack, int kTiles, int kRegisters>
-__global__ void __maxnreg__(kRegisters) attend_mma(const __grid_constant__ MmaParams params) {
+__global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ NarrowParams params) {
   using Keys = TileOperand<FragmentDecoder<kKey, kValue>, kKeyDim - kSlack, kKeyDim>;
   using Values = TileOperand<FragmentDecoder<kValue, kKey>, kValueDim - kSlack, kValueDim>;
   const AttentionParams& attention = params.attention;
   const int warp = warp_index();
   const BlockWork work(attention, params.heads, params.column_groups.value * 8 * kTiles, kTileKeys);
   const WarpRole role(params, work, 8 * kTiles, warp);
-  TileSchedule schedule(params, work, role);
+  TileSchedule<kTileKeys> schedule(attention, params.lists, work, role.team);
   Ring ring(params, work, role);
-  QueryStager<Keys, kKeyDim> stager(params, work, warp);
+  const auto column_at = [&](int row) { return BlockRow(params, work, 1, row).column; };
+  using Stager = QueryStager<kKeyDim, kIsTurbo<kKey>, decltype(column_at)>;
+  Stager stager(attention, column_at, warp * Stager::kWarpRows, work.heads * params.block_columns.value,
+                warp_count() * Stager::kWarpRows);
 
   // What needs no input overlaps the previous kernel.
   ring.prepare();
@@ -37,8 +40,8 @@ __global__ void __maxnreg__(kRegisters) attend_mma(const __grid_constant__ MmaPa
   stager.load();
   ring.start();
   const bool saw_hidden = schedule.summarise();
-  stager.finish();
-  if (uniform(__syncthreads_or(saw_hidden))) schedule.drop_hidden();
+  stager.finish(QueryStore<Keys>{params});
+  if (uniform(__syncthreads_or(saw_hidden))) schedule.drop_hidden(role.member == 0);
   const QueryFragments<kKeyDim, kTiles> queries(params, work, role);
   if (params.queries_in_ring) {
     Ring::hand_over();

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "attention/epilogue.cuh"
-#include "attention/mma/tile.cuh"
+#include "attention/narrow/tile.cuh"
 
 namespace turbo_fattn {
 
 // Each warp has a row of f32 sums and a softmax state for each of its columns.
 struct ResultMemory {
-  const MmaParams& params;
+  const NarrowParams& params;
   int warp_columns;
 
   DEVICE Softmax& state(int warp, int column) const {
@@ -51,7 +51,7 @@ DEVICE void store_sums(const ResultMemory& memory, int warp, const FragmentC (&s
 }
 
 template <class Values, int kTiles>
-DEVICE void write_results(const MmaParams& params, const BlockWork& work, const WarpRole& role, int warp,
+DEVICE void write_results(const NarrowParams& params, const BlockWork& work, const WarpRole& role, int warp,
                           const Accumulator<Values, kTiles>& accumulator) {
   constexpr int kRowLanes = Values::kSteps * 16 / kShare, kWarpRows = 32 / kRowLanes;
   const ResultMemory memory{params, 8 * kTiles};
@@ -68,12 +68,12 @@ DEVICE void write_results(const MmaParams& params, const BlockWork& work, const 
     const BlockRow row(params, work, 8 * kTiles, first_row + lane_index() / kRowLanes);
     const auto warp_of = [&](int team) { return team * params.team_warps.value + row.member; };
     auto result = merge_partials<kShare, 2>(
-        params.teams.value, [&](int team) { return memory.state(warp_of(team), row.place); },
+        params.lists.teams.value, [&](int team) { return memory.state(warp_of(team), row.place); },
         [&](int team, int offset) {
           return *reinterpret_cast<const float4*>(memory.sum(warp_of(team), row.place, first + offset));
         });
     UNROLL for (int i = 0; i < kShare; ++i) result.values[i] *= Values::kUnit;
-    write_result<kF16>(params.attention, row.column, first, work.split, result,
+    write_result<kF16>(params.attention, row.column, first, work.entry, result,
                        row.live && first / kRun < params.attention.value_runs);
   }
 }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/mask.cuh"
-#include "attention/mma/queries.cuh"
+#include "attention/narrow/queries.cuh"
 
 namespace turbo_fattn {
 
@@ -105,27 +105,20 @@ struct Accumulator {
   // For columns 2t and 2t + 1. The sums of weights cover only this lane's rows.
   Softmax softmax[kTiles][2];
 
-  // Turns scores into weights.
-  //
-  // A weight times its row's scale must fit f16, so the reference follows the largest such product, and
-  // puts it at 2^kTarget to leave room for small ones. It moves only when one passes 2^kCeiling, so most
-  // tiles need no shuffle and no rescaling.
+  // Turns scores into weights. The reference follows the largest product of a weight and its row's scale.
   DEVICE void weigh(FragmentC (&scores)[kTiles], const ValueSurvey& survey) {
-    constexpr float kTarget = 8, kCeiling = 15;
     bool too_large = false;
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
       UNROLL for (int i = 0; i < 4; ++i) {
-        too_large |= scores[tile][i] - softmax[tile][i % 2].reference > kCeiling - survey.size.of[i / 2];
+        too_large |=
+            scores[tile][i] - softmax[tile][i % 2].reference > kWeightCeiling - survey.size.of[i / 2];
       }
     }
     if (__builtin_expect(__any_sync(kAllLanes, too_large), false)) {
-      // Rounding would garble the offset of a huge score. Without one, the product is at most the scale.
-      const auto level = [&](float score, int half) {
-        return fabsf(score) < 0x1p23f ? score + (survey.size.of[half] - kTarget) : score;
-      };
       UNROLL for (int tile = 0; tile < kTiles; ++tile) {
         UNROLL for (int i = 0; i < 2; ++i) {
-          const float highest = fmaxf(level(scores[tile][i], 0), level(scores[tile][i + 2], 1));
+          const float highest = fmaxf(reference_for(scores[tile][i], survey.size.of[0]),
+                                      reference_for(scores[tile][i + 2], survey.size.of[1]));
           const float factor = softmax[tile][i].raise_to(max_lanes<4, 32>(highest));
           UNROLL for (FragmentC& step : sums[tile]) step[i] *= factor, step[i + 2] *= factor;
         }
@@ -172,7 +165,7 @@ struct Accumulator {
 };
 
 template <int kTiles>
-DEVICE void mask_scores(FragmentC (&scores)[kTiles], const MmaParams& params, const BlockWork& work,
+DEVICE void mask_scores(FragmentC (&scores)[kTiles], const NarrowParams& params, const BlockWork& work,
                         const WarpRole& role, int first_key) {
   // Hoisted out of the key loop, what follows would hold too many registers.
   int lane = lane_index();

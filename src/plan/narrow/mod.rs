@@ -1,25 +1,24 @@
-//! Plans for the MMA path.
+//! Plans for the narrow kernel.
 
 mod layout;
 mod memory;
 
-pub(crate) use memory::{SharedMemory, Side};
+use memory::SharedMemory;
 
 use super::Kernel;
 use super::gpu::{Grid, Request};
-use crate::error::{Result, ensure, error};
+use super::mma::{LONGEST_SUM, balanced_splits, refuse};
+use crate::MmaLayout;
+use crate::error::{Result, ensure};
 use crate::ops::CheckedAttention;
-use crate::spec::kernels::{MMA_SHAPES, MmaShape, TILE_COLUMNS, TILE_KEYS, has_fragment_decoder};
-use crate::{Format, MmaLayout};
+use crate::spec::kernels::{NARROW_SHAPES, NarrowShape, TILE_COLUMNS, TILE_KEYS};
 
-/// Tensor cores truncate as they accumulate, so a warp's error grows with the tiles that it adds up. This
-/// many keep it under half of the limit.
-const LONGEST_RUN: usize = 8192;
+const LONGEST_RUN: usize = LONGEST_SUM / TILE_KEYS;
 const MOST_SLOTS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct MmaPlan {
-    /// Indices into the GPU's `mma_pairs` and into `MMA_SHAPES`.
+pub(crate) struct NarrowPlan {
+    /// Indices into the GPU's `mma_pairs` and into `NARROW_SHAPES`.
     pub pair: usize,
     pub shape: usize,
     pub layout: MmaLayout,
@@ -28,20 +27,15 @@ pub(crate) struct MmaPlan {
     pub early_tiles: usize,
 }
 
-fn refuse<T>(reason: std::fmt::Arguments<'_>) -> Result<T> {
-    Err(error!(Unsupported, "settings: the mma path cannot serve this call: {reason}"))
-}
-
 pub(super) fn plan(request: &Request<'_>, forced: Option<MmaLayout>) -> Result<(Kernel, Grid)> {
-    let pair = check_formats(request)?;
+    let pair = find_pair(request)?;
     let block = match forced {
         Some(layout) => forced_block(request, layout)?,
         None => match layout::choose(request) {
             Some(block) => block,
             None => refuse(format_args!(
-                "no layout fits {} bytes of shared memory and gives a warp at most {} keys",
-                request.shared_bytes,
-                LONGEST_RUN * TILE_KEYS
+                "no layout fits {} bytes of shared memory and gives a warp at most {LONGEST_SUM} keys",
+                request.shared_bytes
             ))?,
         },
     };
@@ -53,22 +47,15 @@ pub(super) fn plan(request: &Request<'_>, forced: Option<MmaLayout>) -> Result<(
     }
     let lead = layout.slots.saturating_sub(layout::lag(request)).max(1);
     let early_tiles = layout::early_tiles(request.keys() / (TILE_KEYS * layout.teams * grid.splits));
-    Ok((Kernel::Mma(MmaPlan { pair, shape, layout, memory, lead, early_tiles }), grid))
+    Ok((Kernel::Narrow(NarrowPlan { pair, shape, layout, memory, lead, early_tiles }), grid))
 }
 
-fn check_formats(request: &Request<'_>) -> Result<usize> {
+fn find_pair(request: &Request<'_>) -> Result<usize> {
     let (k, v) = (request.problem.k.layout, request.problem.v.layout);
-    for side in [k, v] {
-        let (format, dim) = (side.format, side.dim());
-        if !has_fragment_decoder(format) {
-            return refuse(format_args!("tensor cores do not give {format} accuracy"));
-        }
-        if format == Format::Bf16 && request.gpu.architecture < 80 {
-            return refuse(format_args!("code for sm_75 has no bf16 tensor cores"));
-        }
-        if format.is_plain() && !dim.is_multiple_of(16) {
-            return refuse(format_args!("an {format} head must be a multiple of 16, not {dim}"));
-        }
+    if let Some(side) =
+        [k, v].into_iter().find(|side| side.format.is_plain() && !side.dim().is_multiple_of(16))
+    {
+        return refuse(format_args!("an {} head must be a multiple of 16, not {}", side.format, side.dim()));
     }
     match request.gpu.mma_pairs.iter().position(|&pair| pair == (k.format, v.format)) {
         Some(pair) => Ok(pair),
@@ -80,18 +67,18 @@ fn check_formats(request: &Request<'_>) -> Result<usize> {
 }
 
 /// The compiled shapes that suit the problem's heads best, with their indices.
-fn shapes_for(problem: &CheckedAttention) -> impl DoubleEndedIterator<Item = (usize, MmaShape)> + use<> {
-    let dims = |shape: &MmaShape| [shape.key_dim, shape.value_dim];
+fn shapes_for(problem: &CheckedAttention) -> impl DoubleEndedIterator<Item = (usize, NarrowShape)> + use<> {
+    let dims = |shape: &NarrowShape| [shape.key_dim, shape.value_dim];
     let heads = [problem.k.layout.dim(), problem.v.layout.dim()];
-    let serves = |shape: &&MmaShape| {
+    let serves = |shape: &&NarrowShape| {
         dims(shape).into_iter().zip(heads).all(|(most, dim)| dim <= most && most - dim < shape.slack)
     };
-    let best = MMA_SHAPES.iter().find(serves).map(dims);
-    MMA_SHAPES.into_iter().enumerate().filter(move |(_, shape)| Some(dims(shape)) == best)
+    let best = NARROW_SHAPES.iter().find(serves).map(dims);
+    NARROW_SHAPES.into_iter().enumerate().filter(move |(_, shape)| Some(dims(shape)) == best)
 }
 
 /// Each of a multiprocessor's four schedulers has registers for 512 of each lane.
-fn most_warps(shape: MmaShape) -> usize {
+fn most_warps(shape: NarrowShape) -> usize {
     4 * (512 / shape.registers.next_multiple_of(8)).min(4)
 }
 
@@ -140,9 +127,9 @@ impl Block {
         // A window can start in the middle of a tile.
         let tiles = request.keys().div_ceil(TILE_KEYS) + usize::from(problem.window.is_some());
         let rounds = tiles.div_ceil(layout.teams);
-        let splits = layout::splits(grid.blocks(problem), rounds, request.gpu.multiprocessors);
+        let splits = balanced_splits(grid.blocks(problem), rounds, request.gpu.multiprocessors);
         grid.splits = request.clamp_splits(splits.max(rounds.div_ceil(LONGEST_RUN)));
-        let memory = SharedMemory::new(request, MMA_SHAPES[shape], layout, rounds.div_ceil(grid.splits));
+        let memory = SharedMemory::new(request, NARROW_SHAPES[shape], layout, rounds.div_ceil(grid.splits));
         grid.shared_bytes = memory.total;
         let fits = memory.total <= request.shared_bytes && rounds.div_ceil(grid.splits) <= LONGEST_RUN;
         fits.then_some(Self { shape, layout, memory, grid })

@@ -1,0 +1,84 @@
+// The copies that bring 16 keys' rows into shared memory as they are stored.
+//
+// Rows are only 2-byte aligned and copies move 16-byte words, so a copy takes the whole words that cover
+// its rows, and the rows keep their misalignment in the slot.
+#pragma once
+
+#include "attention/work.cuh"
+#include "kv/fragments.cuh"
+
+namespace turbo_fattn {
+
+DEVICE int misalignment(const char* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16; }
+
+// One contiguous copy. `tail` bytes after the whole words lie in a word that passes the tensor's end.
+struct Segment {
+  const char* source;
+  int destination, bytes, tail;
+
+  // The copy's part for one of `sharers` threads.
+  DEVICE void copy_share(int sharer, int sharers) const {
+#pragma unroll 2
+    for (int offset = 16 * sharer; offset < bytes; offset += 16 * sharers)
+      copy_async(destination + offset, source + offset);
+    if (sharer == 0) copy_tail();
+  }
+
+  DEVICE void copy_tail() const {
+#pragma unroll 1
+    for (int offset = bytes; offset < bytes + tail; offset += 2) {
+      store_halfword(shared_at(destination + offset), load_halfword(source + offset));
+    }
+  }
+};
+
+// What one copy has in common over all tiles. Sixteen token strides are whole words, so that includes its
+// misalignment.
+struct alignas(16) CopyPattern {
+  const char* source;
+  int64_t token_stride;
+  const char* end;
+  int destination, length;
+  // The token that it starts at, and how much shorter it is for each key that a tile lacks.
+  int token, bytes_per_key;
+
+  DEVICE Segment segment(int slot, int first_key, int keys) const {
+    const char* start = source + first_key * token_stride;
+    const int bytes = token < keys ? length - (kTileKeys - keys) * bytes_per_key : 0;
+    const int words = (bytes + 15) & ~15;
+    const bool fits = start + words <= end || bytes == 0;
+    return {start, slot + destination, fits ? words : words - 16, fits ? 0 : bytes & 15};
+  }
+};
+static_assert(2 * kTileKeys * sizeof(CopyPattern) == kCopyTableBytes);
+
+// The block's heads of K or of V.
+struct TileSource {
+  const RowTensor& tensor;
+  const TileSide& side;
+  const BlockWork& work;
+
+  DEVICE const char* first_row() const { return row_at(tensor, work.batch, 0, work.first_head); }
+
+  DEVICE CopyPattern pattern(int copy) const {
+    const char* start = first_row() + copy * tensor.token_stride;
+    const int skew = misalignment(start), bytes_per_key = side.copies == 1 ? side.pitch : 0;
+    const int row = (work.heads - 1) * static_cast<int>(tensor.head_stride) + side.row_bytes;
+    return {start - skew,
+            tensor.token_stride,
+            side.end,
+            side.offset + misalignment(first_row()) + copy * side.pitch - skew,
+            skew + (kTileKeys - 1) * bytes_per_key + row,
+            copy < side.copies ? copy : kTileKeys,
+            bytes_per_key};
+  }
+
+  // Where a head's rows are, from the start of a slot.
+  DEVICE TileRows rows(int head, bool paired_tokens) const {
+    return {static_cast<int>(shared_address(side.offset)) + misalignment(first_row()) +
+                head * static_cast<int>(tensor.head_stride),
+            side.pitch * (paired_tokens ? 2 : 1), side.pitch * (paired_tokens ? 1 : 8)};
+  }
+};
+
+}  // namespace turbo_fattn

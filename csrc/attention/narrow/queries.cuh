@@ -1,0 +1,63 @@
+// A block's query rows in shared memory, in the order of the key decoder's fragments.
+#pragma once
+
+#include "attention/narrow/team.cuh"
+#include "attention/queries.cuh"
+#include "kv/turbo_fragments.cuh"
+
+namespace turbo_fattn {
+
+template <class Keys>
+struct QueryStore {
+  const NarrowParams& params;
+
+  DEVICE void operator()(int row, int first, const Share& x, float scale) const {
+    uint32_t* words = shared_at<uint32_t>(params.query_rows + row * params.query_pitch) + word_of(first / 2);
+    UNROLL for (int pair = 0; pair < kShare / 2; pair += kAdjacentPairs<Keys>) {
+      Pairs<kAdjacentPairs<Keys>> adjacent;
+      UNROLL for (int i = 0; i < kAdjacentPairs<Keys>; ++i) {
+        adjacent.of[i] = Keys::Product::pack(x[2 * (pair + i)], x[2 * (pair + i) + 1]);
+      }
+      *reinterpret_cast<decltype(adjacent)*>(words + word_of(pair)) = adjacent;
+    }
+    if (first == 0) shared_at<float>(params.query_scales)[row] = scale * Keys::kUnit;
+  }
+
+  // The word of a staged row that holds a pair of values. A lane reads its next four pairs as one load.
+  static DEVICE uint32_t word_of(uint32_t pair) {
+    constexpr uint32_t kRunPairs = Keys::kKeyRun / 2;
+    const uint32_t t = pair / kRunPairs % 4, turn = pair / (4 * kRunPairs) * kRunPairs + pair % kRunPairs;
+    return turn / 4 * 16 + 4 * t + turn % 4;
+  }
+};
+
+// One warp's queries as B fragments: a tile of 8 columns by each step of 16 values.
+template <int kKeyDim, int kTiles>
+struct QueryFragments {
+  FragmentB steps[kTiles][kKeyDim / 16];
+  // From a dot product to a score, for columns 2t and 2t + 1.
+  float scales[kTiles][2];
+
+  // Columns past the block's last repeat it.
+  DEVICE QueryFragments(const NarrowParams& params, const BlockWork& work, const WarpRole& role) {
+    const auto row_of = [&](int column) {
+      return role.head * params.block_columns.value + min(role.first_column + column, work.columns - 1);
+    };
+    UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+      const uint4* row =
+          shared_at<uint4>(params.query_rows + row_of(8 * tile + fragment_g()) * params.query_pitch);
+      UNROLL for (int step = 0; step < kKeyDim / 16; step += 2) {
+        const uint4 pairs = row[2 * step + fragment_t()];
+        steps[tile][step][0] = pairs.x;
+        steps[tile][step][1] = pairs.y;
+        steps[tile][step + 1][0] = pairs.z;
+        steps[tile][step + 1][1] = pairs.w;
+      }
+      UNROLL for (int i = 0; i < 2; ++i) {
+        scales[tile][i] = shared_at<float>(params.query_scales)[row_of(8 * tile + 2 * fragment_t() + i)];
+      }
+    }
+  }
+};
+
+}  // namespace turbo_fattn

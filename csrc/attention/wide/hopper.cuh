@@ -1,0 +1,189 @@
+// Attention for many queries on Hopper's warpgroup products, over plain or quantised rows.
+//
+// Of three warpgroups, one or two hold 64 query rows each and the others fill the tiles. A tile's scores are
+// computed while the last tile's values are summed, and two warpgroups take turns at the tensor cores, so
+// that one's softmax hides behind the other's products.
+#pragma once
+
+#include "attention/wide/rows.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "attention/wide/filler.cuh"
+#include "ptx/warpgroup.cuh"
+#endif
+
+namespace turbo_fattn {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+template <Format kFormat, int kDim, int kKeys>
+class RowGroup {
+ public:
+  static constexpr int kRows = 16 * kGroupWarps, kThreads = 32 * kGroupWarps;
+  using Queries = QueryTiles<kFormat, kDim, kRows>;
+
+  // Waits for the warpgroup's staged queries.
+  static DEVICE void await_queries(int warp) {
+    fence_before_async_access();
+    sync_threads_on(kQueryBarriers + warp / kGroupWarps, kThreads);
+  }
+
+  DEVICE RowGroup(const WideParams& params, const BlockWork& work, int warp)
+      : params_(params),
+        warp_(warp),
+        cursor_{params},
+        rows_(params, work, 16 * warp, tile_unit(params.attention.k, params.sides[0])) {}
+
+  DEVICE void run(const TileSchedule<kKeys>& schedule, int tiles) {
+    if (tiles > 0) attend(schedule, tiles);
+    sync_threads_on(kEndBarrier, 32 * params_.row_warps);
+    rows_.write(params_.tiles + warp_ * 16 * kScratchPitch, tile_unit(params_.attention.v, params_.sides[1]));
+  }
+
+ private:
+  using Product = ProductOf<kFormat>;
+  using Keys = Tile<kKeys, kDim>;
+  using Rows = QueryRows<kFormat, kDim, kKeys>;
+  using Cursor = RingCursor<Keys>;
+  using KeyTile = typename TileSchedule<kKeys>::Tile;
+  static constexpr int kQueryBarriers = 1, kTurnBarriers = 3, kEndBarrier = 5;
+
+  DEVICE void attend(const TileSchedule<kKeys>& schedule, int tiles) {
+    const auto tile_at = [&](int index) {
+      const KeyTile tile = schedule[index];
+      return KeyTile{tile.first_key, static_cast<bool>(uniform(tile.needs_mask))};
+    };
+    typename Rows::Weights weights;
+    KeyTile tile = tile_at(0);
+    {
+      typename Rows::Dots dots;
+      const Cursor keys = acquire();
+      score(dots, keys);
+      await_products<0>();
+      hold(dots);
+      release(keys);
+      rows_.weigh(dots, tile.first_key, tile.needs_mask);
+      Rows::pack(weights, dots);
+    }
+    if (tiles > 1 && warp_ >= kGroupWarps) end_turn();
+
+    for (int index = 1; index < tiles; ++index) {
+      typename Rows::Dots dots;
+      const Cursor keys = acquire();
+      await_turn();
+      score(dots, keys);
+      const Cursor values = acquire();
+      sum(weights, values);
+      if (index + 1 < tiles || warp_ < kGroupWarps) end_turn();
+      check(values, tile);
+      tile = tile_at(index);
+
+      await_products<1>();
+      hold(dots);
+      release(keys);
+      rows_.weigh(dots, tile.first_key, tile.needs_mask);
+      await_products<0>();
+      hold(rows_.sums);
+      release(values);
+      rows_.rescale();
+      Rows::pack(weights, dots);
+    }
+
+    const Cursor values = acquire();
+    sum(weights, values);
+    check(values, tile);
+    await_products<0>();
+    hold(rows_.sums);
+  }
+
+  DEVICE Cursor acquire() {
+    const Cursor acquired = cursor_;
+    await_phase(acquired.full(), acquired.parity);
+    cursor_.advance(1);
+    return acquired;
+  }
+
+  static DEVICE void release(const Cursor& cursor) {
+    __syncwarp();
+    if (lane_index() == 0) arrive(cursor.empty());
+  }
+
+  DEVICE void await_turn() const {
+    if (params_.row_warps > kGroupWarps) sync_threads_on(kTurnBarriers + warp_ / kGroupWarps, 2 * kThreads);
+  }
+  DEVICE void end_turn() const {
+    if (params_.row_warps > kGroupWarps) pass_barrier(kTurnBarriers + 1 - warp_ / kGroupWarps, 2 * kThreads);
+  }
+
+  DEVICE void score(typename Rows::Dots& dots, const Cursor& cursor) const {
+    // Made afresh, since the compiler would otherwise keep every step's descriptor in registers.
+    const Operand queries(uniform(Queries{params_}.tile_of(16 * warp_)), Queries::Rows::kPanelBytes);
+    const Operand keys(cursor.tile(), Keys::kPanelBytes);
+    begin_products();
+    multiply_rows<Product, kKeys, false>(dots, queries.at(0), keys.at(0));
+    UNROLL for (int value = 16; value < kDim; value += 16) {
+      multiply_rows<Product, kKeys, true>(dots, queries.at(Queries::Rows::offset(0, value)),
+                                          keys.at(Keys::offset(0, value)));
+    }
+    commit_products();
+  }
+
+  DEVICE void sum(const typename Rows::Weights& weights, const Cursor& cursor) {
+    constexpr int kWidth = kDim < kRun ? kDim : kRun;
+    const Operand values(cursor.tile(), Keys::kPanelBytes);
+    hold(rows_.sums);
+    begin_products();
+    UNROLL for (int key = 0; key < kKeys; key += 16) {
+      UNROLL for (int value = 0; value < kDim; value += kWidth) {
+        add_weighted_rows<Product, kWidth>(rows_.sums + value / 8, weights[key / 16],
+                                           values.at(Keys::offset(key, value)));
+      }
+    }
+    commit_products();
+  }
+
+  DEVICE void check(const Cursor& values, const KeyTile& tile) {
+    if (tile.needs_mask) rows_.poison(values.bad_rows(), kKeys / kGroupWarps, tile.first_key);
+  }
+
+  const WideParams& params_;
+  const int warp_;
+  Cursor cursor_;
+  Rows rows_;
+};
+
+#endif
+
+template <Format kFormat, int kDim, int kKeys>
+__global__ void __launch_bounds__(32 * kHopperWarps, 1)
+    attend_hopper(const __grid_constant__ WideParams params) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using Group = RowGroup<kFormat, kDim, kKeys>;
+  const AttentionParams& attention = params.attention;
+  const int warp = warp_index();
+  const BlockWork work(attention, 1, 16 * params.row_warps, kKeys);
+  TileSchedule<kKeys> schedule(attention, params.lists, work, 0);
+  TileFiller<kFormat, kDim, kKeys> filler(params, work, warp - params.row_warps);
+  auto stager = query_stager<kDim, 16>(attention, work, 16 * warp);
+  schedule.prepare();
+  filler.prepare();
+  __syncthreads();
+  await_previous_kernel();
+  allow_next_kernel();
+  if (warp < params.row_warps) stager.load();
+  if (uniform(__syncthreads_or(schedule.summarise()))) schedule.drop_hidden(warp == 0);
+
+  const int tiles = uniform(schedule.size());
+  if (warp >= params.row_warps) {
+    give_up_registers<56>();
+    filler.run(schedule, tiles);
+  } else {
+    take_registers<224>();
+    stager.finish(typename Group::Queries{params});
+    Group::await_queries(warp);
+    Group(params, work, warp).run(schedule, tiles);
+  }
+#endif
+}
+
+}  // namespace turbo_fattn

@@ -1,0 +1,106 @@
+//! Lays out the shared memory of a narrow block.
+//!
+//! ```text
+//! | copies, barriers, lists, query scales | tables | first slot of each team | other slots | query rows |
+//!                                                        if memory is short: | query rows ...
+//!                            at the end: | result states | result rows ...
+//! ```
+
+use super::Request;
+use crate::MmaLayout;
+use crate::ops::CheckedAttention;
+use crate::plan::shared_memory::{Arena, Side, TileLists};
+use crate::spec::kernels::{COPY_TABLE_BYTES, NarrowShape, TILE_COLUMNS};
+
+/// Whether V is the start of each row of K, as in MLA, so that one copy serves both.
+fn values_are_in_keys(problem: &CheckedAttention) -> bool {
+    let (k, v) = (&problem.k, &problem.v);
+    k.address() == v.address()
+        && k.address() != 0
+        && (k.layout.format, k.layout.strides) == (v.layout.format, v.layout.strides)
+        && v.layout.dim() <= k.layout.dim()
+}
+
+/// Offsets and sizes in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SharedMemory {
+    pub k: Side,
+    pub v: Side,
+    pub paired_tokens: bool,
+    pub lists: TileLists,
+    pub block_columns: usize,
+    pub queries_in_ring: bool,
+    pub copy_table: usize,
+    pub barriers: usize,
+    pub query_scales: usize,
+    pub k_table: usize,
+    pub v_table: usize,
+    pub ring: usize,
+    pub slot_bytes: usize,
+    pub query_rows: usize,
+    pub query_pitch: usize,
+    pub result_states: usize,
+    pub result_rows: usize,
+    pub result_pitch: usize,
+    pub total: usize,
+}
+
+impl SharedMemory {
+    /// `turns` is the most key tiles that one team takes.
+    pub(super) fn new(request: &Request<'_>, shape: NarrowShape, layout: MmaLayout, turns: usize) -> Self {
+        let problem = request.problem;
+        let (key, value) = (problem.k.layout, problem.v.layout);
+        let heads = layout.heads.min(key.heads());
+        let k = Side::new(&problem.k, heads, 0);
+        let v = if values_are_in_keys(problem) {
+            Side { copies: 0, bytes: 0, ..k }
+        } else {
+            Side::new(&problem.v, heads, k.bytes)
+        };
+        let slot_bytes = k.bytes + v.bytes;
+        let warps = layout.heads * layout.column_groups * layout.teams;
+        let warp_columns = layout.column_tiles * TILE_COLUMNS;
+        let block_columns = problem.columns().clamp(1, layout.column_groups * warp_columns);
+        let rows = heads * block_columns;
+
+        let mut arena = Arena::default();
+        let copy_table = arena.take(COPY_TABLE_BYTES);
+        let barriers = arena.take(16 * layout.teams * layout.slots);
+        let lists = arena.take_lists(problem, layout.teams, turns);
+        let query_scales = arena.take(size_of::<f32>() * rows);
+        let [k_table, v_table] = arena.take_tables([key.format, value.format], [value.format, key.format]);
+        let ring = arena.take(layout.teams * layout.slots * slot_bytes);
+        let end = arena.end;
+
+        // The padding puts the rows that a warp touches together in different banks.
+        let query_pitch = 2 * shape.key_dim + 64;
+        let result_pitch = 4 * shape.value_dim + 16;
+        let queries_in_ring = end + rows * query_pitch > request.shared_bytes;
+        let query_rows = if queries_in_ring { ring + layout.teams * slot_bytes } else { end };
+        let result_rows = k_table + warps * warp_columns * 8;
+        let total =
+            end.max(query_rows + rows * query_pitch).max(result_rows + warps * warp_columns * result_pitch);
+        let leading = if key.format.is_plain() { v } else { k };
+        Self {
+            k,
+            v,
+            paired_tokens: leading.pitch % 16 == 8,
+            lists,
+            block_columns,
+            queries_in_ring,
+            copy_table,
+            barriers,
+            query_scales,
+            k_table,
+            v_table,
+            ring,
+            slot_bytes,
+            query_rows,
+            query_pitch,
+            result_states: k_table,
+            result_rows,
+            result_pitch,
+            total,
+        }
+    }
+}
