@@ -142,7 +142,7 @@ fn block_vectors(target: &Target) -> Outcome {
 fn reference_matches_the_vectors(target: &Target) -> Outcome {
     for (name, file) in vectors(false)? {
         let expected = widen(&file.tensor("expected")?.values()?);
-        target.expect_close(&vector_problem(&file, Path::Cpu)?.expected(), &expected, 1e-6, name);
+        target.expect_close(&vector_problem(&file, target)?.expected(), &expected, 1e-6, name);
     }
     for (name, file) in vectors(true)? {
         let x = file.tensor("x")?.values()?;
