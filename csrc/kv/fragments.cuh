@@ -100,10 +100,12 @@ struct FragmentDecoder<kFormat, kOther, true, false> : DecoderDefaults {
   }
 };
 
-// q8_0 and q4_0. An integer n below 1024 in the mantissa of 0x6400 is the f16 value 1024 + n.
+// q8_0 and q4_0. An integer n in the mantissa of 0x5800 is the f16 value 128 + n / 8. Eighths leave room for
+// a product with a large scale.
 template <Format kFormat, Format kOther>
 struct FragmentDecoder<kFormat, kOther, false, false> : DecoderDefaults {
   static constexpr int kSpan = 32, kSpanBytes = FormatSpec<kFormat>::kBlockBytes, kKeyRun = 4, kValueRun = 4;
+  static constexpr float kUnit = 8;
 
   DEVICE explicit FragmentDecoder(int) {}
 
@@ -142,8 +144,8 @@ struct FragmentDecoder<kFormat, kOther, false, false> : DecoderDefaults {
 
   // Takes the code at the bottom of each half of `codes`.
   static DEVICE uint32_t to_values(uint32_t codes) {
-    if constexpr (kWide) return subtract_half_pairs((codes & 0x00ff00ff) ^ 0x64806480, 0x64806480);
-    return subtract_half_pairs(select_bits(0x000f000f, codes, 0x64006400), 0x64086408);
+    if constexpr (kWide) return subtract_half_pairs((codes & 0x00ff00ff) ^ 0x58805880, 0x58805880);
+    return subtract_half_pairs(select_bits(0x000f000f, codes, 0x58005800), 0x58085808);
   }
 };
 

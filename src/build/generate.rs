@@ -43,13 +43,14 @@ pub fn write_all(
 
     let (mut narrow, mut vec, mut pair_list) = (String::new(), String::new(), String::new());
     let mut wide = String::new();
-    for format in [Format::F16, Format::Bf16] {
+    for [key, value] in kernels::WIDE_FORMATS {
         let mut row = String::new();
         for shapes in WIDE_SHAPES.chunk_by(|a, b| a.hopper == b.hopper) {
             let kind = if shapes[0].hopper { "hopper" } else { "portable" };
-            let instances: Vec<_> = shapes.iter().map(|&shape| wide_instance(kind, format, shape)).collect();
+            let instances: Vec<_> =
+                shapes.iter().map(|&shape| wide_instance(kind, key, value, shape)).collect();
             row += &write_source(
-                format!("{kind}_{format}.cu"),
+                format!("{kind}_{key}_{value}.cu"),
                 &format!("attention/wide/{kind}.cuh"),
                 &instances,
             )?;
@@ -73,13 +74,13 @@ pub fn write_all(
 
     let built_for = architectures.iter().map(Architecture::to_string).collect::<Vec<_>>().join(",");
     let (pairs, shapes, formats) = (pairs.len(), NARROW_SHAPES.len(), Format::ALL.len());
-    let wide_shapes = WIDE_SHAPES.len();
+    let (wide_shapes, wide_formats) = (WIDE_SHAPES.len(), kernels::WIDE_FORMATS.len());
     let table = format!(
         "unsafe extern \"C\" {{\n{declarations}}}\n\
          pub(super) const BUILT_FOR: &str = {built_for:?};\n\
          pub(super) const MMA_PAIRS: [(Format, Format); {pairs}] = [{pair_list}];\n\
          static NARROW: [[Kernel; {shapes}]; {pairs}] = [\n{narrow}];\n\
-         static WIDE: [[Kernel; {wide_shapes}]; 2] = [\n{wide}];\n\
+         static WIDE: [[Kernel; {wide_shapes}]; {wide_formats}] = [\n{wide}];\n\
          static VEC: [[Kernel; {formats}]; {formats}] = [\n{vec}];\n"
     );
     fs::write(folder.join("instances.rs"), table)?;
@@ -96,12 +97,12 @@ fn narrow_instance(key: Format, value: Format, shape: NarrowShape) -> Instance {
     }
 }
 
-fn wide_instance(kind: &str, format: Format, shape: WideShape) -> Instance {
+fn wide_instance(kind: &str, key: Format, value: Format, shape: WideShape) -> Instance {
     let WideShape { dim, tile_keys, warp_rows, hopper } = shape;
     let groups = if hopper { String::new() } else { format!(", {}", warp_rows / 16) };
     Instance {
-        symbol: format!("turbo_fattn_{kind}_{format}_{dim}_{tile_keys}"),
-        kernel: format!("attend_{kind}<k{format:?}, {dim}, {tile_keys}{groups}>"),
+        symbol: format!("turbo_fattn_{kind}_{key}_{value}_{dim}_{tile_keys}"),
+        kernel: format!("attend_{kind}<k{key:?}, k{value:?}, {dim}, {tile_keys}{groups}>"),
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::queue::CudaQueue;
 use super::{check, ffi};
 use crate::plan::{NarrowPlan, WidePlan};
+use crate::spec::kernels::WIDE_FORMATS;
 use crate::{Format, Result};
 
 include!(concat!(env!("OUT_DIR"), "/generated/instances.rs"));
@@ -19,8 +20,10 @@ pub(super) fn narrow(plan: &NarrowPlan) -> &'static Kernel {
     &NARROW[plan.pair][plan.shape]
 }
 
-pub(super) fn wide(plan: &WidePlan, format: Format) -> &'static Kernel {
-    &WIDE[usize::from(format == Format::Bf16)][plan.shape]
+pub(super) fn wide(plan: &WidePlan, formats: [Format; 2]) -> &'static Kernel {
+    let tiles = formats.map(|format| if format == Format::Bf16 { format } else { Format::F16 });
+    let row = WIDE_FORMATS.iter().position(|&formats| formats == tiles);
+    &WIDE[row.expect("bf16 keys beside other values are expanded")][plan.shape]
 }
 
 pub(super) fn vec(key: Format, value: Format) -> &'static Kernel {

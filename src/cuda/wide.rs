@@ -5,14 +5,15 @@ use std::ops::Range;
 use super::attention::{attention_params, main_launch, merge, tile_lists, tile_side};
 use super::{check, ffi, kernels, params::pointer, queue::CudaQueue, write};
 use crate::ops::{CheckedAttention, CheckedWrite, Rotation, Rows, Transfer, View};
-use crate::plan::{Grid, WidePlan};
+use crate::plan::{Grid, WidePlan, expanded_sides};
 use crate::spec::kernels::WIDE_SHAPES;
 use crate::tensor::Region;
 use crate::{Format, Layout, Result};
 
-/// Turbo's centroids are below a quarter, so a gain of 4 keeps small norms precise and cannot overflow.
+/// Fits a format's values to f16. Turbo's centroids are below a quarter, so 4 keeps small norms precise and
+/// cannot overflow. The others can hold values past f16's range, and give up precision below 1e-4 for some.
 fn slab_gain(format: Format) -> f32 {
-    if format.is_turbo() { 4.0 } else { 1.0 }
+    if format.is_turbo() { 4.0 } else { 0.125 }
 }
 
 /// An empty range has one chunk.
@@ -68,28 +69,36 @@ unsafe fn launch_part(
         let params = params(&slab, plan, attention, units)?;
         // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
         unsafe {
-            kernels::wide(plan, slab.k.layout.format).launch(queue, main_launch(&slab, grid), &params)?
+            kernels::wide(plan, [slab.k.layout.format, slab.v.layout.format]).launch(
+                queue,
+                main_launch(&slab, grid),
+                &params,
+            )?
         };
     }
     // SAFETY: the launches above fill every entry.
     unsafe { merge(queue, &kernels::MERGE_F16, part, &attention_params(part, grid, entries, workspace)) }
 }
 
-/// Decodes the quantised sides into f16 at `address`, in the basis that they are stored in, and points the
+/// Decodes the sides that need it into f16 at `address`, in the basis that they are stored in, and points the
 /// problem there. Returns what a 1 stands for on each side.
 unsafe fn expand(queue: &CudaQueue, problem: &mut CheckedAttention, mut address: usize) -> Result<[f32; 2]> {
-    let units = [problem.k, problem.v].map(|view| slab_gain(view.layout.format).recip());
-    let mut transfers = [&mut problem.k, &mut problem.v].into_iter().filter_map(|view| {
-        let Layout { format, shape: [batch, keys, heads, dim], .. } = view.layout;
-        if format.is_plain() {
-            return None;
-        }
-        let layout = Layout::packed(Format::F16, [batch, keys, heads, format.stored_dim(dim)]);
-        let source = *view;
-        *view = View { layout, region: Region { address, len: layout.bytes(), ..source.region }, ..source };
-        address += layout.bytes();
-        Some(Transfer { source, destination: *view, rotation: Rotation::None })
-    });
+    let expanded = expanded_sides(problem);
+    let formats = [problem.k.layout.format, problem.v.layout.format];
+    let units = [0, 1].map(|side| if expanded[side] { slab_gain(formats[side]).recip() } else { 1.0 });
+    let mut transfers =
+        [&mut problem.k, &mut problem.v].into_iter().zip(expanded).filter_map(|(view, expanded)| {
+            let Layout { format, shape: [batch, keys, heads, dim], .. } = view.layout;
+            if !expanded {
+                return None;
+            }
+            let layout = Layout::packed(Format::F16, [batch, keys, heads, format.stored_dim(dim)]);
+            let source = *view;
+            *view =
+                View { layout, region: Region { address, len: layout.bytes(), ..source.region }, ..source };
+            address += layout.bytes();
+            Some(Transfer { source, destination: *view, rotation: Rotation::None })
+        });
     let (first, second) = (transfers.next(), transfers.next());
     if let Some(first) = first.filter(|first| first.runs() > 0) {
         let problem = CheckedWrite { first, second, rows: Rows::From(0), saturate: false, status: None };

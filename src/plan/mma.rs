@@ -33,9 +33,9 @@ pub(super) fn balanced_splits(blocks: usize, rounds: usize, multiprocessors: usi
 
 /// The kernel that is fastest for the problem's columns. Once it is `Slabs`, it stays so as they grow.
 pub(super) fn preferred_kernel(problem: &CheckedAttention, gpu: &Gpu, settings: &Settings) -> MmaKernel {
-    let is_plain = problem.k.layout.format.is_plain() && problem.v.layout.format.is_plain();
+    let is_plain = wide::expanded_bytes(problem) == 0;
     let is_prompt = problem.q.layout.tokens() > MOST_DECODE_QUERIES;
-    let (most_narrow, most_wide) = match (gpu.has_warpgroups, is_plain) {
+    let (most_narrow, most_wide) = match (wide::can_decode(problem, gpu), is_plain) {
         (_, true) => (16, usize::MAX),
         (true, false) => (16, if is_prompt { 768 } else { usize::MAX }),
         (false, false) if is_prompt => (128, 128),

@@ -15,7 +15,7 @@ mod workspace;
 pub(crate) use gpu::{Gpu, Grid};
 pub(crate) use narrow::NarrowPlan;
 pub(crate) use shared_memory::{Side, TileLists};
-pub(crate) use wide::WidePlan;
+pub(crate) use wide::{WidePlan, expanded_sides};
 
 use std::{collections::BTreeSet, fmt, io::Write, sync::Mutex};
 

@@ -55,7 +55,7 @@ pub const NARROW_SHAPES: [NarrowShape; 7] = [
     NarrowShape { slack: MAX_KEY_DIM, ..shape(MAX_KEY_DIM, MAX_VALUE_DIM, 1, 255) },
 ];
 
-/// What a wide kernel is compiled for. Each exists for f16 and for bf16.
+/// What a wide kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WideShape {
     /// The largest head that it serves, on either side.
@@ -77,6 +77,9 @@ pub const WIDE_SHAPES: [WideShape; 7] = [
     WideShape { dim: 256, tile_keys: 64, warp_rows: 16, hopper: false },
     WideShape { dim: 256, tile_keys: 32, warp_rows: 16, hopper: false },
 ];
+
+/// Each wide shape exists for these formats of the K and V tiles.
+pub const WIDE_FORMATS: [[Format; 2]; 3] = [[Format::F16; 2], [Format::F16, Format::Bf16], [Format::Bf16; 2]];
 
 /// Warps in a block of the Hopper kernel.
 pub const HOPPER_WARPS: usize = 12;

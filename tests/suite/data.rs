@@ -1,7 +1,6 @@
 //! The conformance vectors that a llama.cpp fork wrote, and tensors recorded from a real model.
 
 use turbo_fattn::Format::{self, F16, F32, Q4_0, Q8_0, Turbo2, Turbo3, Turbo4};
-use turbo_fattn::Path;
 
 use crate::codec::transform;
 use crate::harness::{

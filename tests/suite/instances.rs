@@ -44,7 +44,9 @@ fn column_counts(target: &Target, k: Format) -> Outcome {
             target.note(format_args!("{k}/{v}"), target.check_refusal(&target.problem(&Case::new((k, v)))));
             continue;
         }
-        for (key_dim, value_dim, most_tiles) in [(64, 64, 2), (128, 128, 2), (192, 128, 1), (256, 256, 2), (512, 512, 1), (576, 512, 1)] {
+        for (key_dim, value_dim, most_tiles) in
+            [(64, 64, 2), (128, 128, 2), (192, 128, 1), (256, 256, 2), (512, 512, 1), (576, 512, 1)]
+        {
             let base = Case { keys: 41, kv_heads: 1, ..Case::new((k, v)) }.dims(key_dim, value_dim);
             for (queries, group) in [(1, 1), (1, 2), (1, 4), (3, 5), (9, 8)] {
                 target.check(&Case { queries, group, ..base.clone() });

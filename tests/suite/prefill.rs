@@ -49,7 +49,11 @@ fn chunks_agree_with_the_whole(target: &Target) -> Outcome {
     let rows = |tensor: &HostTensor, first: usize, count: usize| {
         let layout = tensor.layout.with_tokens(count);
         let bytes = tensor.indices().filter(|[_, token, _]| (first..first + count).contains(token));
-        HostTensor::packed(layout.format, layout.shape, &bytes.flat_map(|index| tensor.row(index).to_vec()).collect::<Vec<_>>())
+        HostTensor::packed(
+            layout.format,
+            layout.shape,
+            &bytes.flat_map(|index| tensor.row(index).to_vec()).collect::<Vec<_>>(),
+        )
     };
     for size in [TOKENS, 50, 1] {
         for (chunk, expected) in expected.chunks(expected.len() / TOKENS * size).enumerate() {
@@ -82,7 +86,8 @@ fn small_workspaces(target: &Target) -> Outcome {
                 _ => Case { causal: true, window: Some(500), broadcast: [true, false], ..case },
             };
             let bytes = target.check(&case).map_or(0, |run| run.plan.workspace_bytes());
-            target.expect(bytes <= kilobytes << 10, format_args!("{case}: {bytes} bytes are within the limit"));
+            target
+                .expect(bytes <= kilobytes << 10, format_args!("{case}: {bytes} bytes are within the limit"));
         }
     }
     Ok(())

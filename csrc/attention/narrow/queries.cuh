@@ -7,6 +7,11 @@
 
 namespace turbo_fattn {
 
+// Rounding Q to bf16 can cost a real model several percent, so with bf16 keys each staged row is followed by
+// what the rounding left out. That stays in shared memory.
+template <class Keys>
+constexpr bool kHasRemainders = std::is_same_v<typename Keys::Product, BfloatProduct>;
+
 template <class Keys>
 struct QueryStore {
   const NarrowParams& params;
@@ -19,6 +24,10 @@ struct QueryStore {
         adjacent.of[i] = Keys::Product::pack(x[2 * (pair + i)], x[2 * (pair + i) + 1]);
       }
       *reinterpret_cast<decltype(adjacent)*>(words + word_of(pair)) = adjacent;
+      if constexpr (kHasRemainders<Keys>) {
+        words[8 * Keys::kSteps + word_of(pair)] = to_bfloat_pair(
+            x[2 * pair] - from_bfloat(adjacent.of[0]), x[2 * pair + 1] - from_bfloat(adjacent.of[0] >> 16));
+      }
     }
     if (first == 0) shared_at<float>(params.query_scales)[row] = scale * Keys::kUnit;
   }
@@ -37,6 +46,11 @@ struct QueryFragments {
   FragmentB steps[kTiles][kKeyDim / 16];
   // From a dot product to a score, for columns 2t and 2t + 1.
   float scales[kTiles][2];
+  const uint4* rows[kTiles];
+
+  DEVICE uint2 remainder(int tile, int step) const {
+    return reinterpret_cast<const uint2*>(rows[tile] + kKeyDim / 8 + step / 2 * 4)[step % 2];
+  }
 
   // Columns past the block's last repeat it.
   DEVICE QueryFragments(const NarrowParams& params, const BlockWork& work, const WarpRole& role) {
@@ -44,10 +58,10 @@ struct QueryFragments {
       return role.head * params.block_columns.value + min(role.first_column + column, work.columns - 1);
     };
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-      const uint4* row =
-          shared_at<uint4>(params.query_rows + row_of(8 * tile + fragment_g()) * params.query_pitch);
+      rows[tile] = fragment_t() +
+                   shared_at<uint4>(params.query_rows + row_of(8 * tile + fragment_g()) * params.query_pitch);
       UNROLL for (int step = 0; step < kKeyDim / 16; step += 2) {
-        const uint4 pairs = row[2 * step + fragment_t()];
+        const uint4 pairs = rows[tile][2 * step];
         steps[tile][step][0] = pairs.x;
         steps[tile][step][1] = pairs.y;
         steps[tile][step + 1][0] = pairs.z;

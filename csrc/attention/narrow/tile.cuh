@@ -52,6 +52,10 @@ DEVICE void dot_keys(FragmentC (&dots)[kTiles], const Keys& keys, int slot,
       UNROLL for (int tile = 0; tile < kTiles; ++tile) {
         Keys::Product::accumulate(Keys::kScaled ? unscaled[tile] : dots[tile], fragment,
                                   queries.steps[tile][span * Keys::kSpanSteps + step]);
+        if constexpr (kHasRemainders<Keys>) {
+          const uint2 remainder = queries.remainder(tile, span);
+          Keys::Product::accumulate(dots[tile], fragment, {remainder.x, remainder.y});
+        }
       }
     });
     if constexpr (Keys::kScaled) {

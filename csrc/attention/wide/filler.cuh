@@ -29,7 +29,7 @@ struct RingCursor {
   }
 };
 
-template <Format kFormat, int kDim, int kKeys>
+template <Format kKey, Format kValue, int kDim, int kKeys>
 class TileFiller {
  public:
   using Keys = Tile<kKeys, kDim>;
@@ -87,7 +87,9 @@ class TileFiller {
 
  private:
   static constexpr int kRows = kKeys / kGroupWarps, kPackedGroups = kRows / kTileKeys;
-  static constexpr bool kMayDecode = kFormat == kF16;
+  static constexpr bool kMayDecode = kKey == kF16;
+
+  DEVICE bool is_plain(bool values) const { return tensor(values).format == (values ? kValue : kKey); }
 
   DEVICE bool decodes() const { return kMayDecode && params_.packed_slots > 0; }
   DEVICE const RowTensor& tensor(bool values) const {
@@ -106,7 +108,7 @@ class TileFiller {
   }
 
   DEVICE void stage(bool values, int first_key, int slot) const {
-    if (tensor(values).format == kFormat) return;
+    if (is_plain(values)) return;
     const int sharers = params_.sides[values].packed.copies == 1 ? 32 : 32 / kTileKeys;
     const CopyPattern pattern =
         patterns()[values * kTileKeys + (sharers == 32 ? 0 : lane_index() / (32 / kTileKeys))];
@@ -119,7 +121,7 @@ class TileFiller {
 
   DEVICE void fill(const RingCursor<Keys>& cursor, bool values, int first_key, bool checks, int packed_slot) {
     const RowTensor& rows = tensor(values);
-    if (kMayDecode && rows.format != kFormat) {
+    if (kMayDecode && !is_plain(values)) {
       const TileRows packed = source(values).rows(0, false);
       with_decoder(rows.format, params_.sides[values].table, [&](auto decoder) {
         if constexpr (kDim >= decoder.kSpan) {
@@ -148,7 +150,7 @@ class TileFiller {
       landed_parity_ ^= 1;
     }
     if (checks) {
-      const uint32_t bits = Keys::template make_finite<kFormat>(cursor.tile(), first_row(), kRows);
+      const uint32_t bits = Keys::template make_finite<kValue>(cursor.tile(), first_row(), kRows);
       if (lane_index() == 0) cursor.bad_rows()[filler_ % kGroupWarps] = bits;
     }
     fence_before_async_access();

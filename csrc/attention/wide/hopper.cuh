@@ -16,11 +16,11 @@ namespace turbo_fattn {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <Format kFormat, int kDim, int kKeys>
+template <Format kKey, Format kValue, int kDim, int kKeys>
 class RowGroup {
  public:
   static constexpr int kRows = 16 * kGroupWarps, kThreads = 32 * kGroupWarps;
-  using Queries = QueryTiles<kFormat, kDim, kRows>;
+  using Queries = QueryTiles<kKey, kDim, kRows>;
 
   // Waits for the warpgroup's staged queries.
   static DEVICE void await_queries(int warp) {
@@ -41,9 +41,8 @@ class RowGroup {
   }
 
  private:
-  using Product = ProductOf<kFormat>;
   using Keys = Tile<kKeys, kDim>;
-  using Rows = QueryRows<kFormat, kDim, kKeys>;
+  using Rows = QueryRows<kValue, kDim, kKeys>;
   using Cursor = RingCursor<Keys>;
   using KeyTile = typename TileSchedule<kKeys>::Tile;
   static constexpr int kQueryBarriers = 1, kTurnBarriers = 3, kEndBarrier = 5;
@@ -120,10 +119,10 @@ class RowGroup {
     const Operand queries(uniform(Queries{params_}.tile_of(16 * warp_)), Queries::Rows::kPanelBytes);
     const Operand keys(cursor.tile(), Keys::kPanelBytes);
     begin_products();
-    multiply_rows<Product, kKeys, false>(dots, queries.at(0), keys.at(0));
+    multiply_rows<ProductOf<kKey>, kKeys, false>(dots, queries.at(0), keys.at(0));
     UNROLL for (int value = 16; value < kDim; value += 16) {
-      multiply_rows<Product, kKeys, true>(dots, queries.at(Queries::Rows::offset(0, value)),
-                                          keys.at(Keys::offset(0, value)));
+      multiply_rows<ProductOf<kKey>, kKeys, true>(dots, queries.at(Queries::Rows::offset(0, value)),
+                                                  keys.at(Keys::offset(0, value)));
     }
     commit_products();
   }
@@ -135,8 +134,8 @@ class RowGroup {
     begin_products();
     UNROLL for (int key = 0; key < kKeys; key += 16) {
       UNROLL for (int value = 0; value < kDim; value += kWidth) {
-        add_weighted_rows<Product, kWidth>(rows_.sums + value / 8, weights[key / 16],
-                                           values.at(Keys::offset(key, value)));
+        add_weighted_rows<ProductOf<kValue>, kWidth>(rows_.sums + value / 8, weights[key / 16],
+                                                     values.at(Keys::offset(key, value)));
       }
     }
     commit_products();
@@ -154,16 +153,16 @@ class RowGroup {
 
 #endif
 
-template <Format kFormat, int kDim, int kKeys>
+template <Format kKey, Format kValue, int kDim, int kKeys>
 __global__ void __launch_bounds__(32 * kHopperWarps, 1)
     attend_hopper(const __grid_constant__ WideParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using Group = RowGroup<kFormat, kDim, kKeys>;
+  using Group = RowGroup<kKey, kValue, kDim, kKeys>;
   const AttentionParams& attention = params.attention;
   const int warp = warp_index();
   const BlockWork work(attention, 1, 16 * params.row_warps, kKeys);
   TileSchedule<kKeys> schedule(attention, params.lists, work, 0);
-  TileFiller<kFormat, kDim, kKeys> filler(params, work, warp - params.row_warps);
+  TileFiller<kKey, kValue, kDim, kKeys> filler(params, work, warp - params.row_warps);
   auto stager = query_stager<kDim, 16>(attention, work, 16 * warp);
   schedule.prepare();
   filler.prepare();

@@ -49,13 +49,12 @@ class MatrixLoader {
   int lane_offset_;
 };
 
-template <Format kFormat, int kDim, int kKeys, int kGroups>
+template <Format kKey, Format kValue, int kDim, int kKeys, int kGroups>
 __global__ void __maxnreg__(255) attend_portable(const __grid_constant__ WideParams params) {
   constexpr int kWarpRows = 16 * kGroups;
-  using Product = ProductOf<kFormat>;
-  using Queries = QueryTiles<kFormat, kDim, kWarpRows>;
+  using Queries = QueryTiles<kKey, kDim, kWarpRows>;
   using Keys = Tile<kKeys, kDim>;
-  using Rows = QueryRows<kFormat, kDim, kKeys>;
+  using Rows = QueryRows<kValue, kDim, kKeys>;
   const AttentionParams& attention = params.attention;
   const int warp = warp_index(), first_row = warp * kWarpRows;
   const BlockWork work(attention, 1, params.row_warps * kWarpRows, kKeys);
@@ -100,8 +99,8 @@ __global__ void __maxnreg__(255) attend_portable(const __grid_constant__ WidePar
       UNROLL for (int row = 0; row < kKeys; row += 16) {
         key_loader.template load<false>(key, row, value);
         UNROLL for (int group = 0; group < kGroups; ++group) {
-          Product::accumulate(dots[group][row / 8], query[group], {key[0], key[1]});
-          Product::accumulate(dots[group][row / 8 + 1], query[group], {key[2], key[3]});
+          ProductOf<kKey>::accumulate(dots[group][row / 8], query[group], {key[0], key[1]});
+          ProductOf<kKey>::accumulate(dots[group][row / 8 + 1], query[group], {key[2], key[3]});
         }
       }
     }
@@ -109,7 +108,7 @@ __global__ void __maxnreg__(255) attend_portable(const __grid_constant__ WidePar
     await_copies<0>();
     if (masked) {
       __syncwarp();
-      const uint32_t bits = Keys::template make_finite<kFormat>(value_tile, warp * share, share);
+      const uint32_t bits = Keys::template make_finite<kValue>(value_tile, warp * share, share);
       if (lane_index() == 0) bad_rows[warp] = bits;
     }
     __syncthreads();
@@ -127,9 +126,10 @@ __global__ void __maxnreg__(255) attend_portable(const __grid_constant__ WidePar
         FragmentA values;
         value_loader.template load<true>(values, row, value);
         UNROLL for (int group = 0; group < kGroups; ++group) {
-          Product::accumulate(rows[group].sums[value / 8], weights[group][row / 16], {values[0], values[1]});
-          Product::accumulate(rows[group].sums[value / 8 + 1], weights[group][row / 16],
-                              {values[2], values[3]});
+          ProductOf<kValue>::accumulate(rows[group].sums[value / 8], weights[group][row / 16],
+                                        {values[0], values[1]});
+          ProductOf<kValue>::accumulate(rows[group].sums[value / 8 + 1], weights[group][row / 16],
+                                        {values[2], values[3]});
         }
       }
     }

@@ -7,10 +7,10 @@
 //! ```
 
 use super::Request;
-use crate::MmaLayout;
 use crate::ops::CheckedAttention;
 use crate::plan::shared_memory::{Arena, Side, TileLists};
 use crate::spec::kernels::{COPY_TABLE_BYTES, NarrowShape, TILE_COLUMNS};
+use crate::{Format, MmaLayout};
 
 /// Whether V is the start of each row of K, as in MLA, so that one copy serves both.
 fn values_are_in_keys(problem: &CheckedAttention) -> bool {
@@ -73,9 +73,10 @@ impl SharedMemory {
         let end = arena.end;
 
         // The padding puts the rows that a warp touches together in different banks.
-        let query_pitch = 2 * shape.key_dim + 64;
+        let has_remainders = key.format == Format::Bf16;
+        let query_pitch = 2 * shape.key_dim * (1 + usize::from(has_remainders)) + 64;
         let result_pitch = 4 * shape.value_dim + 16;
-        let queries_in_ring = end + rows * query_pitch > request.shared_bytes;
+        let queries_in_ring = !has_remainders && end + rows * query_pitch > request.shared_bytes;
         let query_rows = if queries_in_ring { ring + layout.teams * slot_bytes } else { end };
         let result_rows = k_table + warps * warp_columns * 8;
         let total =

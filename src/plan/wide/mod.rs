@@ -9,7 +9,7 @@ mod memory;
 use memory::{WideLayout, WideMemory};
 
 use super::Kernel;
-use super::gpu::{Grid, Request};
+use super::gpu::{Gpu, Grid, Request};
 use super::mma::{LONGEST_SUM, balanced_splits, refuse};
 use crate::ops::CheckedAttention;
 use crate::spec::kernels::{HOPPER_WARPS, WIDE_SHAPES, WideShape};
@@ -35,10 +35,22 @@ impl WidePlan {
     }
 }
 
+/// Whether K and V must become f16 before the tensor cores can take them. That includes bf16 keys unless Q is
+/// bf16 too, since rounding Q to bf16 can cost a real model several percent.
+pub(crate) fn expanded_sides(problem: &CheckedAttention) -> [bool; 2] {
+    let [q, k, v] = [problem.q, problem.k, problem.v].map(|view| view.layout.format);
+    [k != Format::F16 && [q, k, v] != [Format::Bf16; 3], !v.is_plain()]
+}
+
+/// Whether the kernel can do that by itself.
+pub(super) fn can_decode(problem: &CheckedAttention, gpu: &Gpu) -> bool {
+    gpu.has_warpgroups && problem.k.layout.format != Format::Bf16
+}
+
 /// The bytes that one key of one head takes in a slab.
 pub(super) fn expanded_bytes(problem: &CheckedAttention) -> usize {
-    let sides = [problem.k.layout, problem.v.layout].into_iter().filter(|side| !side.format.is_plain());
-    sides.map(|side| 2 * side.format.stored_dim(side.dim())).sum()
+    let sides = [problem.k.layout, problem.v.layout].into_iter().zip(expanded_sides(problem));
+    sides.map(|(side, expanded)| if expanded { 2 * side.format.stored_dim(side.dim()) } else { 0 }).sum()
 }
 
 /// Cuts `total` into the fewest even parts of at most `most`.
@@ -52,11 +64,11 @@ pub(super) fn plan(request: &Request<'_>, expands: bool) -> Result<(Kernel, Grid
     let dim = k.format.stored_dim(k.dim()).max(problem.stored_value_dim());
     let key_bytes = expanded_bytes(problem);
     let (expands, decodes) = (expands && key_bytes > 0, !expands && key_bytes > 0);
-    if (k.format == Format::Bf16) != (v.format == Format::Bf16) {
-        return refuse(format_args!("the wide kernel takes bf16 on both sides or on neither"));
-    }
-    if decodes && !request.gpu.has_warpgroups {
-        return refuse(format_args!("only code for sm_90a decodes a quantised cache in the wide kernel"));
+    if decodes && !can_decode(problem, request.gpu) {
+        return refuse(format_args!(
+            "the wide kernel of this build takes {}/{} only in slabs",
+            k.format, v.format
+        ));
     }
     if request.keys() == 0 || problem.q.layout.rows() == 0 {
         return refuse(format_args!("the wide kernel needs a query that sees a key"));

@@ -156,7 +156,15 @@ impl Case {
 
     pub fn settings(&self, path: Path) -> Settings {
         let &Self { splits, shared_memory_limit, workspace_limit, mma_kernel, mma_layout, .. } = self;
-        Settings { path: Some(path), splits, shared_memory_limit, workspace_limit, mma_kernel, mma_layout, ..Settings::default() }
+        Settings {
+            path: Some(path),
+            splits,
+            shared_memory_limit,
+            workspace_limit,
+            mma_kernel,
+            mma_layout,
+            ..Settings::default()
+        }
     }
 }
 

@@ -3,7 +3,9 @@
 use std::{cell::RefCell, fmt::Display};
 
 use turbo_fattn::Format::{self, Bf16, F16, F32, Q4_0, Q8_0, Turbo2, Turbo3, Turbo4};
-use turbo_fattn::{Attention, Buffer, Device, ErrorKind, Layout, MemoryMut, MmaKernel, Path, Plan, Settings, Stream, Tensor};
+use turbo_fattn::{
+    Attention, Buffer, Device, ErrorKind, Layout, MemoryMut, MmaKernel, Path, Plan, Settings, Stream, Tensor,
+};
 
 use super::{Case, HostTensor, Outcome, POISON, Placement, Problem};
 use crate::reference::{error_limit, relative_error};
@@ -191,7 +193,7 @@ impl Target {
         let has_little_room = || case.shared_memory_limit.is_some() || self.is_built_for_sm_75();
         let has_long_rows = case.key_dim.max(case.value_dim) > 256 || [case.k, case.v].contains(&F32);
         if matches!(self.kernel, Some(MmaKernel::Wide | MmaKernel::Slabs)) {
-            let hides_all = case.keys == 0 || case.first_position.is_some();
+            let hides_all = case.batch * case.queries * case.keys == 0 || case.first_position.is_some();
             let is_long = case.key_dim.max(case.value_dim) > 256;
             return is_long || hides_all || has_little_room() || !self.has_pair((case.k, case.v));
         }
