@@ -18,10 +18,15 @@ struct Segment {
 
   // The copy's part for one of `sharers` threads.
   DEVICE void copy_share(int sharer, int sharers) const {
-#pragma unroll 2
-    for (int offset = 16 * sharer; offset < bytes; offset += 16 * sharers)
-      copy_async(destination + offset, source + offset);
-    if (sharer == 0) copy_tail();
+    constexpr int kBatch = 3;
+#pragma unroll 1
+    for (int first = 16 * sharer; first < bytes; first += 16 * kBatch * sharers) {
+      UNROLL for (int i = 0; i < kBatch; ++i) {
+        const int offset = first + 16 * i * sharers;
+        if (offset < bytes) copy_async(destination + offset, source + offset);
+      }
+    }
+    if (sharer == 0 && tail) copy_tail();
   }
 
   DEVICE void copy_tail() const {

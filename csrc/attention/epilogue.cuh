@@ -9,20 +9,20 @@ namespace turbo_fattn {
 
 // `result` covers every key. This lane's values start at `first`, and go to `address`. The whole warp must
 // call, and a lane with nothing to write passes a `first` past the row's end.
-template <int kCount>
+template <int kCount, int kAdjacent>
 DEVICE void write_output(const AttentionParams& params, int head, char* address, int first,
-                         Partial<kCount> result) {
+                         Partial<kCount, kAdjacent> result) {
   float total = result.softmax.sum, factor = 1;
   if (params.sinks) {
     const float sink = params.sinks[head] * kLog2E;
     factor = result.softmax.raise_to(sink);
     total = result.softmax.sum + result.softmax.weight(sink);
   }
-  if (params.unrotate_output) unrotate(result.values);
+  if (params.unrotate_output) unrotate<kCount, kAdjacent>(result.values);
   factor = total == 0 ? 0 : __fdividef(factor, total);
   // Adding zero clears the sign that the rotation gives a zero.
   UNROLL for (int i = 0; i < kCount; ++i) result.values[i] = fmaf(result.values[i], factor, 0);
-  store_plain(params.out, address, first, result.values);
+  store_plain<kAdjacent>(params.out, address, first, result.values);
 }
 
 // The workspace is indexed by [column][run][entry]. The paths that work in f16 store f16 values.
@@ -44,9 +44,9 @@ struct RunPartials {
 };
 
 // `result` has a column's values from `first` on, over the keys of one split. The whole warp must call.
-template <Format kStored, int kCount>
+template <Format kStored, int kCount, int kAdjacent>
 DEVICE void write_result(const AttentionParams& params, const Column& column, int first, int entry,
-                         const Partial<kCount>& result, bool live = true) {
+                         const Partial<kCount, kAdjacent>& result, bool live = true) {
   if (params.entries == 1) {
     const QueryRow row = column.row(params);
     return write_output(params, row.head, row.in(params.out, first), live ? first : params.out.dim, result);
@@ -58,11 +58,9 @@ DEVICE void write_result(const AttentionParams& params, const Column& column, in
     if (live) *reinterpret_cast<float4*>(partials.values) = as_float4(x);
   } else {
     const HalfRange range(max_lanes<1, kRun / kCount>(largest_magnitude(x)));
-    const auto pair = [&](int i) { return to_half_pair(x[i] * range.gain, x[i + 1] * range.gain); };
-    UNROLL for (int i = 0; i < kCount; i += 8) {
-      if (live)
-        reinterpret_cast<uint4*>(partials.values)[i / 8] = {pair(i), pair(i + 2), pair(i + 4), pair(i + 6)};
-    }
+    store_words<2, kAdjacent, kCount, 8>(partials.values, live ? kRun : 0, true, [&](int i) {
+      return to_half_pair(x[i] * range.gain, x[i + 1] * range.gain);
+    });
     unit = range.unit;
   }
   if (live && first % kRun == 0) *partials.states = {result.softmax.reference, result.softmax.sum, unit, 0};

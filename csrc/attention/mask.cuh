@@ -34,17 +34,28 @@ class RowMask {
 
   DEVICE KeyRange visible() const { return visible_; }
 
-  // The key's mask entry; minus infinity if it is hidden.
+  // The mask tensor's entry for key `first + offset`, if that may be read.
+  DEVICE float stored_entry(int first, int offset, bool readable) const {
+    return from_half(readable ? load_halfword(entries_ + 2 * int64_t{first} + 2 * offset) : kHiddenEntry);
+  }
+
+  // The entry in its place for ALiBi.
+  DEVICE float distance_entry(int first, int offset) const {
+    return -fabsf(static_cast<float>(int64_t{first} - position_) + offset);
+  }
+
+  // The key's entry of either kind; minus infinity if it is hidden.
   DEVICE float entry(int key) const {
     const bool in_range = key >= visible_.start && key < visible_.end;
-    uint16_t stored = kHiddenEntry;
-    if (in_range && entries_) stored = load_halfword(entries_ + 2 * int64_t{key});
-    return in_range && !entries_ ? -static_cast<float>(__sad(key, position_, 0)) : from_half(stored);
+    const float stored = stored_entry(key, 0, in_range && entries_);
+    return in_range && !entries_ ? distance_entry(key, 0) : stored;
   }
+
+  DEVICE float add(float score, float entry) const { return fmaf(slope_, entry, score); }
 
   // A hidden key's score may be NaN, so it is replaced and not added to.
   DEVICE float apply(float score, float entry) const {
-    return entry == -INFINITY ? -INFINITY : fmaf(slope_, entry, score);
+    return entry == -INFINITY ? -INFINITY : add(score, entry);
   }
 
  private:

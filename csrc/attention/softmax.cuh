@@ -36,8 +36,9 @@ DEVICE float reference_for(float score, float size = 0) {
   return fabsf(score) < kHugeScore ? score + (size - kWeightTarget) : score;
 }
 
-// A run of weighted sums over some keys, kCount in each lane, with its softmax state.
-template <int kCount>
+// A run of weighted sums over some keys, with its softmax state. Lanes hold kCount each, and take turns at
+// kAdjacent.
+template <int kCount, int kAdjacent = kCount>
 struct Partial {
   Softmax softmax;
   float values[kCount] = {};

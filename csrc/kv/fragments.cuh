@@ -48,12 +48,6 @@ struct TileRows {
   }
 };
 
-// Pairs of 16-bit values that move as one access.
-template <int kCount>
-struct alignas(4 * kCount) Pairs {
-  uint32_t of[kCount];
-};
-
 // How many of a lane's consecutive key pairs are adjacent in the row, up to the widest access.
 template <class Decoder>
 constexpr int kAdjacentPairs = Decoder::kKeyRun < 8 ? Decoder::kKeyRun / 2 : 4;

@@ -2,6 +2,8 @@
 // run time.
 #pragma once
 
+#include <type_traits>
+
 #include "kv/addressing.cuh"
 #include "ptx/half.cuh"
 #include "spec.cuh"
@@ -9,6 +11,12 @@
 namespace turbo_fattn {
 
 using Quad = float[4];
+
+// Words that move as one access.
+template <int kCount>
+struct alignas(4 * kCount) Words {
+  uint32_t of[kCount];
+};
 
 // Where a warp handles four runs at once, each lane holds a share of one: 16 adjacent values.
 constexpr int kShare = 16;
@@ -117,23 +125,47 @@ DEVICE void store_aligned(char* address, int format, const uint4& bits) {
   }
 }
 
-// Stores, at `address`, those of a row's values from `first` on that it has room for.
-template <int kCount>
+// Lanes take turns at kAdjacent of a run's values, and each holds kCount. This is where a lane's value i is,
+// counted from its first.
+template <int kAdjacent, int kCount>
+DEVICE constexpr int place_in_run(int i) {
+  return i / kAdjacent * (kRun / kCount * kAdjacent) + i % kAdjacent;
+}
+
+// Stores kBytes for each of a lane's values that comes before `end`. `word_at(i)` starts with value i.
+template <int kBytes, int kAdjacent, int kCount, int kMostWidth = 4, class WordAt>
+DEVICE void store_words(char* address, int end, bool aligned, WordAt word_at) {
+  constexpr int kWidth = kAdjacent < kMostWidth ? kAdjacent : kMostWidth, kWords = kWidth * kBytes / 4;
+  const auto for_each_store = [&](auto store) {
+    UNROLL for (int i = 0; i < kCount; i += kWidth) {
+      Words<kWords> words;
+      UNROLL for (int word = 0; word < kWords; ++word) words.of[word] = word_at(i + word * 4 / kBytes);
+      const int place = place_in_run<kAdjacent, kCount>(i);
+      if (place < end) store(address + place * kBytes, words);
+    }
+  };
+  if (aligned)
+    return for_each_store(
+        [](char* place, const auto& words) { *reinterpret_cast<Words<kWords>*>(place) = words; });
+  for_each_store([](char* place, const auto& words) {
+    using Value = std::conditional_t<kBytes == 4, uint32_t, uint16_t>;
+    UNROLL for (int i = 0; i < kWidth; ++i) reinterpret_cast<Value*>(place)[i] =
+        words.of[i * kBytes / 4] >> i * kBytes % 4 * 8;
+  });
+}
+
+// Stores those of a lane's values that the row has room for. The first is value `first`, and goes to
+// `address`. The row is a multiple of 4 long.
+template <int kAdjacent, int kCount>
 DEVICE void store_plain(const RowTensor& tensor, char* address, int first, const float (&x)[kCount]) {
-  const int bytes = value_bytes(tensor.format);
-  UNROLL for (int done = 0; done < kCount; done += 4) {
-    const int count = min(tensor.dim - first - done, 4);
-    uint4 bits = narrow_quad(x + done, tensor.format);
-    if (tensor.aligned_quads) {
-      if (count > 0) store_aligned(address + done * bytes, tensor.format, bits);
-      continue;
-    }
-#pragma unroll 1
-    for (int offset = 0; offset < count * bytes; offset += 2) {
-      store_halfword(address + done * bytes + offset, bits.x);
-      bits = {__funnelshift_r(bits.x, bits.y, 16), __funnelshift_r(bits.y, bits.z, 16),
-              __funnelshift_r(bits.z, bits.w, 16), bits.w >> 16};
-    }
+  const int end = tensor.dim - first;
+  if (tensor.format == kF32) {
+    store_words<4, kAdjacent, kCount>(address, end, tensor.aligned_quads,
+                                      [&](int i) { return __float_as_uint(x[i]); });
+  } else {
+    store_words<2, kAdjacent, kCount>(address, end, tensor.aligned_quads, [&](int i) {
+      return tensor.format == kF16 ? to_half_pair(x[i], x[i + 1]) : to_bfloat_pair(x[i], x[i + 1]);
+    });
   }
 }
 

@@ -114,7 +114,6 @@ fn spec_header() -> Result<String> {
         ("TableEntryBytes", kernels::TABLE_ENTRY_BYTES),
         ("CopyTableBytes", kernels::COPY_TABLE_BYTES),
         ("HopperWarps", kernels::HOPPER_WARPS),
-        ("ScratchPitch", kernels::SCRATCH_PITCH),
         ("VecColumns", kernels::VEC_COLUMNS),
         ("VecWarpExtraBytes", kernels::VEC_WARP_EXTRA_BYTES),
         ("MergeWarps", kernels::MERGE_WARPS),

@@ -34,7 +34,8 @@ impl Side {
             row
         } else {
             // Each row's words must stay clear of the next row's, and keep the row's misalignment.
-            let least = if view.is_aligned(WORD) { row } else { row + 2 * SKEW };
+            let skews = [!view.is_aligned(WORD), !token_stride.is_multiple_of(WORD)];
+            let least = row + SKEW * skews.into_iter().filter(|&skewed| skewed).count();
             let misalignment = if token_stride.is_multiple_of(WORD) { WORD } else { token_stride % WORD };
             least.saturating_sub(misalignment).next_multiple_of(2 * WORD) + misalignment
         };

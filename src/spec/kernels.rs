@@ -83,8 +83,6 @@ pub const WIDE_FORMATS: [[Format; 2]; 3] = [[Format::F16; 2], [Format::F16, Form
 
 /// Warps in a block of the Hopper kernel.
 pub const HOPPER_WARPS: usize = 12;
-/// Bytes from row to row where a wide warp lays out a run of its sums: 128 of f32, a state and padding.
-pub const SCRATCH_PITCH: usize = 4 * BLOCK + 32;
 
 /// Codes that one read of a side's table decodes. Turbo2's larger table is as large as turbo4's, and
 /// consumer cards have no room for both.

@@ -1,7 +1,7 @@
 //! Softmaxes from flat to one-hot, and values at both ends of f16's range.
 
 use fastrand::Rng;
-use turbo_fattn::f16;
+use turbo_fattn::{Format, MmaKernel, f16};
 
 use crate::harness::{Case, HostTensor, Outcome, PATHS, Suite, Target};
 
@@ -84,6 +84,9 @@ fn set_norms(cache: &mut HostTensor, norm: impl Fn(usize) -> f32) {
     }
 }
 
+/// The wide kernel takes q8_0 values up to 524,000, and past that limit it must give NaN and not a number.
+const LARGEST_WIDE_Q8_0_SCALE: f32 = 4092.0;
+
 fn value_norms(target: &Target) -> Outcome {
     const KEYS: usize = 100;
     fn rising(key: usize) -> f32 {
@@ -97,7 +100,14 @@ fn value_norms(target: &Target) -> Outcome {
             let case =
                 Case { keys: KEYS, queries: 2, splits: Some(1 + seed as usize % 2), seed, ..Case::new(pair) };
             let mut problem = target.problem(&case);
-            set_norms(&mut problem.v, profile);
+            let is_wide = matches!(target.kernel, Some(MmaKernel::Wide | MmaKernel::Slabs));
+            let largest = if is_wide && pair.1 == Format::Q8_0 { LARGEST_WIDE_Q8_0_SCALE } else { f32::MAX };
+            if (0..KEYS).any(|key| profile(key) > 2.0 * largest) {
+                set_norms(&mut problem.v, profile);
+                let values = target.run(&problem)?.out.values();
+                target.expect(values.iter().all(|value| value.is_nan()), format_args!("{case}: all is NaN"));
+            }
+            set_norms(&mut problem.v, |key| profile(key).min(largest));
             target.check_problem(&problem);
         }
     }

@@ -29,7 +29,9 @@ pub const FIRST_CALL: Child = Child { name: "first-call", main: capture_first_ca
 
 fn first_call_inside_a_capture(target: &Target) -> Outcome {
     let (k, v) = target.main_pairs()[0];
-    target.note("a fresh process", FIRST_CALL.spawn(&[&target.path.to_string(), k.name(), v.name()], &[]));
+    let kernel = target.kernel.map_or("auto".into(), |kernel| format!("{kernel:?}"));
+    let arguments = [&target.path.to_string(), k.name(), v.name()];
+    target.note("a fresh process", FIRST_CALL.spawn(&arguments, &[("TURBO_FATTN_MMA_KERNEL", &kernel)]));
     Ok(())
 }
 
@@ -37,6 +39,7 @@ fn first_call_inside_a_capture(target: &Target) -> Outcome {
 fn capture_first_call(arguments: &[String]) -> Outcome {
     let [path, k, v] = arguments else { return Err("the arguments are a path and two formats".into()) };
     let target = Target::new(if path == "mma" { Path::Mma } else { Path::Vec })?;
+    let target = target.forcing(turbo_fattn::Settings::from_env()?.mma_kernel);
     let problem = target.problem(&Case { keys: 300, splits: Some(2), ..Case::new((k.parse()?, v.parse()?)) });
     let (stream, staged) = (&target.stream, problem.stage(&target.stream)?);
     let (mut out, mut copy) = (problem.blank_output(stream)?, problem.blank_output(stream)?);

@@ -19,7 +19,7 @@ struct QueryStore {
   DEVICE void operator()(int row, int first, const Share& x, float scale) const {
     uint32_t* words = shared_at<uint32_t>(params.query_rows + row * params.query_pitch) + word_of(first / 2);
     UNROLL for (int pair = 0; pair < kShare / 2; pair += kAdjacentPairs<Keys>) {
-      Pairs<kAdjacentPairs<Keys>> adjacent;
+      Words<kAdjacentPairs<Keys>> adjacent;
       UNROLL for (int i = 0; i < kAdjacentPairs<Keys>; ++i) {
         adjacent.of[i] = Keys::Product::pack(x[2 * (pair + i)], x[2 * (pair + i) + 1]);
       }

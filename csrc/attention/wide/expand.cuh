@@ -48,18 +48,23 @@ DEVICE void expand_rows(const Decoder& decoder, TileRows packed, int dim, int ti
         const uint32_t scale = load_halfword(packed.scored_row(half) + span * Decoder::kSpanBytes);
         scales[half] = stored ? join_halves(scale, scale) : 0;
       }
-      Pairs<kAdjacent> adjacent[2];
+      // Stores wait until the end, since the compiler cannot move a load past one.
+      constexpr int kStores = Decoder::kSpan / 8 / kAdjacent;
+      Words<kAdjacent> decoded[2][kStores];
       decoder.keys(packed, span, [&](int step, const FragmentA& fragment) {
         UNROLL for (int i = 0; i < 4; ++i) {
           const int half = i % 2, turn = 2 * step + i / 2;
-          adjacent[half].of[turn % kAdjacent] = multiply_half_pairs(fragment[i], scales[half]);
-          if (turn % kAdjacent != kAdjacent - 1) continue;
-          const int value = start + 2 * (turn / kRunPairs * 4 * kRunPairs + turn % kRunPairs + 1 - kAdjacent);
-          const int panel = first / kPanelValues + value / kPanelValues;
-          *shared_at<Pairs<kAdjacent>>((lane_offset ^ value % kPanelValues * 2) + panel * Rows::kPanelBytes +
-                                       8 * half * kPanelRowBytes) = adjacent[half];
+          decoded[half][turn / kAdjacent].of[turn % kAdjacent] =
+              multiply_half_pairs(fragment[i], scales[half]);
         }
       });
+      UNROLL for (int i = 0; i < 2 * kStores; ++i) {
+        const int half = i % 2, turn = i / 2 * kAdjacent;
+        const int value = start + 2 * (turn / kRunPairs * 4 * kRunPairs + turn % kRunPairs);
+        const int panel = first / kPanelValues + value / kPanelValues;
+        *shared_at<Words<kAdjacent>>((lane_offset ^ value % kPanelValues * 2) + panel * Rows::kPanelBytes +
+                                     8 * half * kPanelRowBytes) = decoded[half][i / 2];
+      }
     }
   }
 }

@@ -47,8 +47,20 @@ class TileFiller {
     if (filler_ >= 0 && lane_index() == 0) init_barrier(landed(), 1);
     if (filler_ >= 0) fence_before_async_access();
     if (!decodes()) return;
-    if (filler_ == 0)
-      patterns()[lane_index()] = source(lane_index() >= kTileKeys).pattern(lane_index() % kTileKeys);
+    if (filler_ == 0) {
+      const bool values = lane_index() >= kTileKeys;
+      const TileSource source{tensor(values), params_.sides[values].packed, work_};
+      patterns()[lane_index()] = source.pattern(lane_index() % kTileKeys);
+      const TileRows rows = source.rows(0, false);
+      if (lane_index() % kTileKeys == 0) {
+        packed_sides()[values] = {tensor(values).format,
+                                  tensor(values).dim,
+                                  rows.start,
+                                  rows.near,
+                                  params_.sides[values].table,
+                                  source.side.copies == 1 ? 32 : 32 / kTileKeys};
+      }
+    }
 #pragma unroll 1
     for (int values = 0; values < (tensor(0).format == tensor(1).format ? 1 : 2); ++values) {
       const int table = params_.sides[values].table;
@@ -57,46 +69,62 @@ class TileFiller {
   }
 
   DEVICE void run(const TileSchedule<kKeys>& schedule, int tiles) {
-    const int groups = (warp_count() - params_.row_warps) / kGroupWarps, items = 2 * tiles;
-    const auto is_values = [&](int item) { return item == items - 1 || (item > 0 && item % 2 == 0); };
-    const auto tile_of = [&](int item) {
-      return schedule[is_values(item) ? (item - 1) / 2 : (item + 1) / 2];
+    const int groups = (warp_count() - params_.row_warps) / kGroupWarps, group = filler_ / kGroupWarps;
+    const int turns = (2 * tiles - group + groups - 1) / groups;
+    const auto item_of = [&](int turn) {
+      const int item = group + max(turn, 0) * groups;
+      const bool values = item == 2 * tiles - 1 || (item > 0 && item % 2 == 0);
+      const auto [first_key, masked] = schedule[values ? (item - 1) / 2 : (item + 1) / 2];
+      return Item{first_key | values | (values && masked) << 1};
     };
-    RingCursor<Keys> cursor{params_, filler_ / kGroupWarps};
+    RingCursor<Keys> cursor{params_, group};
     // Packed rows are fetched some turns before they are decoded.
     const int lead = decodes() ? params_.packed_slots - 1 : 0;
     int packed_slot = 0;
-    for (int item = cursor.slot - lead * groups; item < items; item += groups) {
+    // Each lane works out one of the next 32 turns.
+    Item fetched{}, filled{};
+    for (int turn = 0; turn < turns + lead; ++turn) {
+      if (turn % 32 == 0)
+        fetched = item_of(turn + lane_index()), filled = item_of(turn + lane_index() - lead);
       if (decodes()) {
-        const int ahead = item + lead * groups;
         __syncwarp();
-        if (ahead < items) stage(is_values(ahead), tile_of(ahead).first_key, packed_slot);
+        if (turn < turns) stage(fetched.of_lane(turn), packed_slot);
         commit_copies();
         if (++packed_slot == params_.packed_slots) packed_slot = 0;
-        if (item < 0) continue;
+        if (turn < lead) continue;
         await_copies(lead);
         __syncwarp();
       }
-      const bool values = is_values(item);
-      const auto [first_key, masked] = tile_of(item);
-      await_phase(cursor.empty(), cursor.parity ^ 1);
-      fill(cursor, values, first_key, values && masked, packed_slot);
+      fill(cursor, filled.of_lane(turn), packed_slot);
       cursor.advance(groups);
     }
   }
 
  private:
+  // A tile's first key, and in its low bits whether it is V's and whether its rows must be made finite.
+  struct Item {
+    int bits;
+
+    DEVICE Item of_lane(int lane) const { return {__shfl_sync(kAllLanes, bits, lane)}; }
+    DEVICE int first_key() const { return bits & ~3; }
+    DEVICE bool values() const { return bits & 1; }
+    DEVICE bool checks() const { return bits & 2; }
+  };
+
+  struct alignas(16) PackedSide {
+    int format, dim, start, pitch, table, sharers;
+  };
+
   static constexpr int kRows = kKeys / kGroupWarps, kPackedGroups = kRows / kTileKeys;
   static constexpr bool kMayDecode = kKey == kF16;
 
-  DEVICE bool is_plain(bool values) const { return tensor(values).format == (values ? kValue : kKey); }
-
+  static DEVICE bool is_plain(int format) { return format == kF16 || format == kBf16; }
   DEVICE bool decodes() const { return kMayDecode && params_.packed_slots > 0; }
   DEVICE const RowTensor& tensor(bool values) const {
     return values ? params_.attention.v : params_.attention.k;
   }
-  DEVICE TileSource source(bool values) const {
-    return {tensor(values), params_.sides[values].packed, work_};
+  DEVICE PackedSide* packed_sides() const {
+    return shared_at<PackedSide>(params_.copy_table + kCopyTableBytes);
   }
   DEVICE CopyPattern* patterns() const { return shared_at<CopyPattern>(params_.copy_table); }
   DEVICE int first_row() const { return filler_ % kGroupWarps * kRows; }
@@ -107,49 +135,50 @@ class TileFiller {
            ((filler_ * params_.packed_slots + slot) * kPackedGroups + group) * params_.packed_bytes;
   }
 
-  DEVICE void stage(bool values, int first_key, int slot) const {
-    if (is_plain(values)) return;
-    const int sharers = params_.sides[values].packed.copies == 1 ? 32 : 32 / kTileKeys;
-    const CopyPattern pattern =
-        patterns()[values * kTileKeys + (sharers == 32 ? 0 : lane_index() / (32 / kTileKeys))];
+  DEVICE void stage(Item item, int slot) const {
+    const PackedSide side = packed_sides()[item.values()];
+    if (is_plain(side.format)) return;
+    const int copy = side.sharers == 32 ? 0 : lane_index() / (32 / kTileKeys);
+    const CopyPattern pattern = patterns()[item.values() * kTileKeys + copy];
     UNROLL for (int group = 0; group < kPackedGroups; ++group) {
-      const int key = first_key + first_row() + group * kTileKeys;
+      const int key = item.first_key() + first_row() + group * kTileKeys;
       pattern.segment(packed_at(slot, group), key, min(kTileKeys, params_.attention.keys - key))
-          .copy_share(lane_index() & (sharers - 1), sharers);
+          .copy_share(lane_index() & (side.sharers - 1), side.sharers);
     }
   }
 
-  DEVICE void fill(const RingCursor<Keys>& cursor, bool values, int first_key, bool checks, int packed_slot) {
-    const RowTensor& rows = tensor(values);
-    if (kMayDecode && !is_plain(values)) {
-      const TileRows packed = source(values).rows(0, false);
-      with_decoder(rows.format, params_.sides[values].table, [&](auto decoder) {
+  DEVICE void fill(const RingCursor<Keys>& cursor, Item item, int packed_slot) {
+    const PackedSide side = decodes() ? packed_sides()[item.values()] : PackedSide{kF16};
+    await_phase(cursor.empty(), cursor.parity ^ 1);
+    if (!is_plain(side.format)) {
+      with_decoder(uniform(side.format), side.table, [&](auto decoder) {
         if constexpr (kDim >= decoder.kSpan) {
 #pragma unroll 1
           for (int group = 0; group < kPackedGroups; ++group) {
-            expand_rows<Keys>(decoder, packed.moved(packed_at(packed_slot, group)), rows.dim, cursor.tile(),
-                              first_row() + group * kTileKeys);
+            const TileRows packed(side.start + packed_at(packed_slot, group), side.pitch, 8 * side.pitch);
+            expand_rows<Keys>(decoder, packed, side.dim, cursor.tile(), first_row() + group * kTileKeys);
           }
         }
       });
       __syncwarp();
     } else {
-      const int barrier = checks ? landed() : cursor.full();
+      const RowTensor& rows = tensor(item.values());
+      const int barrier = item.checks() ? landed() : cursor.full();
       if (lane_index() == 0) {
         arrive_expecting(barrier, Keys::kBytes / kGroupWarps);
         UNROLL for (int panel = 0; panel < Keys::kPanels; ++panel) {
           // An axis that is broadcast has one entry in the map.
           copy_box(cursor.tile() + Keys::offset(first_row(), panel * kPanelValues),
-                   &params_.sides[values].map, panel * kPanelValues, first_key + first_row(),
+                   &params_.sides[item.values()].map, panel * kPanelValues, item.first_key() + first_row(),
                    rows.head_stride ? work_.first_head : 0, rows.batch_stride ? work_.batch : 0, barrier);
         }
       }
       __syncwarp();
-      if (!checks) return;
+      if (!item.checks()) return;
       await_phase(barrier, landed_parity_);
       landed_parity_ ^= 1;
     }
-    if (checks) {
+    if (item.checks()) {
       const uint32_t bits = Keys::template make_finite<kValue>(cursor.tile(), first_row(), kRows);
       if (lane_index() == 0) cursor.bad_rows()[filler_ % kGroupWarps] = bits;
     }

@@ -36,8 +36,7 @@ class RowGroup {
 
   DEVICE void run(const TileSchedule<kKeys>& schedule, int tiles) {
     if (tiles > 0) attend(schedule, tiles);
-    sync_threads_on(kEndBarrier, 32 * params_.row_warps);
-    rows_.write(params_.tiles + warp_ * 16 * kScratchPitch, tile_unit(params_.attention.v, params_.sides[1]));
+    rows_.write(tile_unit(params_.attention.v, params_.sides[1]));
   }
 
  private:
@@ -45,7 +44,7 @@ class RowGroup {
   using Rows = QueryRows<kValue, kDim, kKeys>;
   using Cursor = RingCursor<Keys>;
   using KeyTile = typename TileSchedule<kKeys>::Tile;
-  static constexpr int kQueryBarriers = 1, kTurnBarriers = 3, kEndBarrier = 5;
+  static constexpr int kQueryBarriers = 1, kTurnBarriers = 3;
 
   DEVICE void attend(const TileSchedule<kKeys>& schedule, int tiles) {
     const auto tile_at = [&](int index) {
@@ -157,6 +156,7 @@ template <Format kKey, Format kValue, int kDim, int kKeys>
 __global__ void __launch_bounds__(32 * kHopperWarps, 1)
     attend_hopper(const __grid_constant__ WideParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr int kEvenRegisters = 168, kRowRegisters = 216;
   using Group = RowGroup<kKey, kValue, kDim, kKeys>;
   const AttentionParams& attention = params.attention;
   const int warp = warp_index();
@@ -164,20 +164,20 @@ __global__ void __launch_bounds__(32 * kHopperWarps, 1)
   TileSchedule<kKeys> schedule(attention, params.lists, work, 0);
   TileFiller<kKey, kValue, kDim, kKeys> filler(params, work, warp - params.row_warps);
   auto stager = query_stager<kDim, 16>(attention, work, 16 * warp);
-  schedule.prepare();
+  if (attention.mask.data) schedule.prepare();
   filler.prepare();
   __syncthreads();
   await_previous_kernel();
   allow_next_kernel();
   if (warp < params.row_warps) stager.load();
-  if (uniform(__syncthreads_or(schedule.summarise()))) schedule.drop_hidden(warp == 0);
+  if (attention.mask.data && uniform(__syncthreads_or(schedule.summarise()))) schedule.drop_hidden(warp == 0);
 
   const int tiles = uniform(schedule.size());
   if (warp >= params.row_warps) {
-    give_up_registers<56>();
+    give_up_registers<3 * kEvenRegisters - 2 * kRowRegisters>();
     filler.run(schedule, tiles);
   } else {
-    take_registers<224>();
+    take_registers<kRowRegisters>();
     stager.finish(typename Group::Queries{params});
     Group::await_queries(warp);
     Group(params, work, warp).run(schedule, tiles);

@@ -135,10 +135,7 @@ __global__ void __maxnreg__(255) attend_portable(const __grid_constant__ WidePar
     }
   }
 
-  __syncthreads();
-  UNROLL for (int group = 0; group < kGroups; ++group) {
-    rows[group].write(params.query_rows + warp * 16 * kScratchPitch, params.sides[1].unit);
-  }
+  UNROLL for (int group = 0; group < kGroups; ++group) rows[group].write(params.sides[1].unit);
 }
 
 }  // namespace turbo_fattn

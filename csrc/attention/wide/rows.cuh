@@ -130,38 +130,24 @@ class QueryRows {
     }
   }
 
-  // Passes the sums through `scratch`, which is this warp's, to get each run into adjacent lanes.
-  DEVICE void write(int scratch, float value_unit) {
-    // The padding and the swizzle keep both the stores and the loads out of each other's banks.
-    const auto place = [&](int row, int value) {
-      return shared_at<float>(scratch + row * kScratchPitch) + (value ^ (value >> 3 & 12));
-    };
-    const auto state = [&](int row) -> Softmax& { return *reinterpret_cast<Softmax*>(place(row, 0) + kRun); };
-    UNROLL for (int half = 0; half < 2; ++half) softmax_[half].sum = sum_lanes<1, 4>(softmax_[half].sum);
+  DEVICE void write(float value_unit) {
+    constexpr int kRuns = (kDim + kRun - 1) / kRun, kCount = kRun / 4;
+    if (first_row_ >= work_.columns) return;
+    // One copy of the code serves each row and run in turn.
 #pragma unroll 1
-    for (int run = 0; run < params_.value_runs; ++run) {
-      __syncwarp();
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const int row = 8 * half + fragment_g();
-        if (fragment_t() == 0) state(row) = softmax_[half];
-        UNROLL for (int step = 0; step < max(kDim, kRun) / 8; ++step) {
-          if (step / (kRun / 8) != run) continue;
-          const float* pair = sums[step % (kDim / 8)] + 2 * half;
-          *reinterpret_cast<float2*>(place(row, 8 * step % kRun + 2 * fragment_t())) =
-              8 * step < kDim ? float2{pair[0] * value_unit, pair[1] * value_unit} : float2{};
+    for (int turn = 0; turn < 2 * params_.value_runs; ++turn) {
+      Partial<kCount, 2> result;
+      UNROLL for (int held = 0; held < 2 * kRuns; ++held) {
+        if (held != turn) continue;
+        result.softmax = softmax_[held % 2];
+        UNROLL for (int i = 0; i < kDim / kRuns / 4; ++i) {
+          result.values[i] = sums[held / 2 * kRun / 8 + i / 2][held % 2 * 2 + i % 2] * value_unit;
         }
       }
-      __syncwarp();
-#pragma unroll 1
-      for (int first = 0; first < min(16, work_.columns - first_row_); first += 32 / kRunLanes) {
-        const int row = first + lane_index() / kRunLanes;
-        Partial<kShare> result{state(row)};
-        set_quads(result.values, [&](Quad& quad, int offset) {
-          copy_quad(quad, *reinterpret_cast<const float4*>(place(row, share_start() + offset)));
-        });
-        write_result<kF16>(params_, column_of(work_, first_row_ + row), run * kRun + share_start(),
-                           work_.entry, result, first_row_ + row < work_.columns);
-      }
+      result.softmax.sum = sum_lanes<1, 4>(result.softmax.sum);
+      const int row = first_row_ + turn % 2 * 8 + fragment_g();
+      write_result<kF16>(params_, column_of(work_, row), turn / 2 * kRun + 2 * fragment_t(), work_.entry,
+                         result, row < work_.columns);
     }
   }
 
@@ -190,11 +176,15 @@ class QueryRows {
         }
       };
       const int start = mask.visible().start - first, end = mask.visible().end - first;
-      if (params_.mask.data || params_.slope_step != 0) {
-        for_each_key([&](float score, int key) { return mask.apply(score, mask.entry(first + key)); });
-      } else {
-        for_each_key([&](float score, int key) { return key >= start && key < end ? score : -INFINITY; });
+      if (params_.mask.data) {
+        for_each_key([&](float score, int key) {
+          return mask.apply(score, mask.stored_entry(first, key, key < end));
+        });
+      } else if (params_.slope_step != 0) {
+        for_each_key([&](float score, int key) { return mask.add(score, mask.distance_entry(first, key)); });
       }
+      const uint32_t length = max(end - start, 0);
+      for_each_key([&](float score, int key) { return uint32_t(key - start) < length ? score : -INFINITY; });
     }
   }
 

@@ -2,17 +2,18 @@
 //!
 //! ```text
 //! | barriers, lists, query scales | query rows | tiles | tables | packed rows |
-//!             at the end, portable: | each warp's sums ...
-//!                            on Hopper:        | each warp's sums ...
 //! ```
 
 use crate::Format;
 use crate::ops::CheckedAttention;
 use crate::plan::shared_memory::{Arena, Side, TileLists};
-use crate::spec::kernels::{COPY_TABLE_BYTES, HOPPER_WARPS, SCRATCH_PITCH, TILE_KEYS, WideShape};
+use crate::spec::kernels::{COPY_TABLE_BYTES, HOPPER_WARPS, TILE_KEYS, WideShape};
 
 /// A swizzled tile must start at a multiple of this.
 const TILE_ALIGNMENT: usize = 1024;
+
+/// Room for the kernel's notes on both sides, after the copy table.
+const PACKED_SIDES_BYTES: usize = 64;
 
 /// The choices that shared memory limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,14 +64,13 @@ impl WideMemory {
         let bad_rows = arena.take(size_of::<u32>() * row_warps.max(4 * slots));
         let query_scales = arena.take(size_of::<f32>() * rows);
         let lists = arena.take_lists(problem, 1, turns);
-        let copy_table = arena.take(if packed_slots > 0 { COPY_TABLE_BYTES } else { 0 });
+        let copy_table = arena.take(if packed_slots > 0 { COPY_TABLE_BYTES + PACKED_SIDES_BYTES } else { 0 });
         arena.end = arena.end.next_multiple_of(TILE_ALIGNMENT);
         let query_rows = arena.take(rows * row_bytes);
         let tiles = arena.take(slots * shape.tile_keys * row_bytes);
         let tables = arena.take_tables(formats, [Format::Turbo4; 2]);
         let packed = arena.take(fillers * packed_slots * (shape.tile_keys / 4 / TILE_KEYS) * packed_bytes);
-        let sums = if shape.hopper { tiles } else { query_rows };
-        let total = arena.end.max(sums + row_warps * 16 * SCRATCH_PITCH);
+        let total = arena.end;
         Self {
             sides,
             tables,

@@ -149,7 +149,7 @@ const LEAST_SLAB_KEYS: usize = 256;
 /// Best first.
 fn layouts(shape: WideShape, columns: usize, decodes: bool) -> impl Iterator<Item = WideLayout> {
     let (row_warps, rings): (&[usize], &[(usize, usize)]) = match (shape.hopper, decodes) {
-        (true, true) => (&[8, 4], &[(4, 3), (3, 3), (3, 2)]),
+        (true, true) => (&[8, 4], &[(4, 3), (4, 2), (3, 3), (3, 2)]),
         (true, false) => (&[8, 4], &[(5, 0), (4, 0)]),
         (false, _) => (&[4, 8, 2], &[(2, 0)]),
     };
