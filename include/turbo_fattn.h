@@ -157,6 +157,8 @@ typedef struct tfa_settings {
   int32_t log;
   // Plans as if a thread block had at most this many bytes of shared memory.
   int64_t shared_memory_limit;
+  // The most bytes that the workspace may take, unless `splits` needs more. Zero means 128 MiB.
+  int64_t workspace_limit;
 } tfa_settings;
 
 // One attention call: softmax(scale * q . k + mask) . v, read straight from the cache.

@@ -23,7 +23,7 @@ struct Segment {
     for (int first = 16 * sharer; first < bytes; first += 16 * kBatch * sharers) {
       UNROLL for (int i = 0; i < kBatch; ++i) {
         const int offset = first + 16 * i * sharers;
-        if (offset < bytes) copy_async(destination + offset, source + offset);
+        copy_async_if(destination + offset, source + offset, offset < bytes);
       }
     }
     if (sharer == 0 && tail) copy_tail();

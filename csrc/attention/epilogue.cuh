@@ -43,6 +43,20 @@ struct RunPartials {
   }
 };
 
+// Four lanes that took turns at pairs exchange them, to take turns at four pairs and store whole sectors.
+template <int kCount>
+DEVICE void gather_pairs(uint32_t (&pairs)[kCount]) {
+  UNROLL for (int bit = 1; bit <= 2; ++bit) {
+    const bool upper = lane_index() & bit;
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      if (i & bit) continue;
+      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? pairs[i] : pairs[i + bit], bit);
+      pairs[i] = upper ? received : pairs[i];
+      pairs[i + bit] = upper ? pairs[i + bit] : received;
+    }
+  }
+}
+
 // `result` has a column's values from `first` on, over the keys of one split. The whole warp must call.
 template <Format kStored, int kCount, int kAdjacent>
 DEVICE void write_result(const AttentionParams& params, const Column& column, int first, int entry,
@@ -58,9 +72,13 @@ DEVICE void write_result(const AttentionParams& params, const Column& column, in
     if (live) *reinterpret_cast<float4*>(partials.values) = as_float4(x);
   } else {
     const HalfRange range(max_lanes<1, kRun / kCount>(largest_magnitude(x)));
-    store_words<2, kAdjacent, kCount, 8>(partials.values, live ? kRun : 0, true, [&](int i) {
-      return to_half_pair(x[i] * range.gain, x[i + 1] * range.gain);
-    });
+    uint32_t pairs[kCount / 2];
+    UNROLL for (int i = 0; i < kCount; i += 2) pairs[i / 2] =
+        to_half_pair(x[i] * range.gain, x[i + 1] * range.gain);
+    constexpr int kGathered = kAdjacent < 8 ? 8 : kAdjacent;
+    if constexpr (kAdjacent < 8) gather_pairs(pairs);
+    char* address = partials.values + lane_index() % (kRun / kCount) * (kGathered - kAdjacent) * 2;
+    store_words<2, kGathered, kCount, 8>(address, live ? kRun : 0, true, [&](int i) { return pairs[i / 2]; });
     unit = range.unit;
   }
   if (live && first % kRun == 0) *partials.states = {result.softmax.reference, result.softmax.sum, unit, 0};

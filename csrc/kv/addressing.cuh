@@ -18,7 +18,7 @@ DEVICE int take_coordinate(int& index, const Divisor& extent) {
   return coordinate;
 }
 
-DEVICE char* row_at(const RowTensor& tensor, int batch, int token, int head) {
+DEVICE char* row_at(const RowTensor& tensor, uint32_t batch, uint32_t token, uint32_t head) {
   return tensor.data + batch * tensor.batch_stride + token * tensor.token_stride + head * tensor.head_stride;
 }
 

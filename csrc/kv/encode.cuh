@@ -48,20 +48,31 @@ DEVICE void store_fields(char* address, bool finite, FieldAt field_at) {
   }
 }
 
-// The number of thresholds that are at most `value`, by bisection, in the low half of the result. It is
-// counted in the mantissa of 2^23, because the float pipe is twice as wide as the integer one.
+// Finds the number of thresholds that are at most a value, by bisection.
 template <Format kFormat>
-DEVICE uint32_t nearest_code(float value, const LaneTable<kFormat>& least_values) {
-  constexpr int kHalf = 1 << (FormatSpec<kFormat>::kBits - 1);
-  const float middle = FormatSpec<kFormat>::threshold(3 * kHalf / 2 - 1);
-  const float positive = one_if_at_least(value, 0);
-  float code = fmaf(positive, kHalf, 0x1p23f);
-  code = fmaf(one_if_at_least(value, fmaf(positive, 2 * middle, -middle)), kHalf / 2, code);
-  UNROLL for (int step = kHalf / 4; step > 0; step /= 2) {
-    code = fmaf(one_if_at_least(value, least_values[__float_as_uint(code + step)]), step, code);
+class NearestCode {
+ public:
+  DEVICE NearestCode()
+      : before_two_more_([](auto spec, int code) { return spec.threshold(code / 4 * 4 + 1); }),
+        before_one_more_([](auto spec, int code) { return spec.threshold(code / 2 * 2); }) {}
+
+  // The code is the low half of the result. It is counted in the mantissa of 2^23, because the float pipe is
+  // twice as wide as the integer one.
+  DEVICE uint32_t operator()(float value) const {
+    const float middle = FormatSpec<kFormat>::threshold(3 * kHalf / 2 - 1);
+    const float positive = one_if_at_least(value, 0);
+    float code = fmaf(positive, kHalf, 0x1p23f);
+    code = fmaf(one_if_at_least(value, fmaf(positive, 2 * middle, -middle)), kHalf / 2, code);
+    if (kHalf > 4) code = fmaf(one_if_at_least(value, before_two_more_[__float_as_uint(code)]), 2, code);
+    if (kHalf > 2) code += one_if_at_least(value, before_one_more_[__float_as_uint(code)]);
+    return __float_as_uint(code);
   }
-  return __float_as_uint(code);
-}
+
+ private:
+  static constexpr int kHalf = 1 << (FormatSpec<kFormat>::kBits - 1);
+
+  const LaneTable<kFormat> before_two_more_, before_one_more_;
+};
 
 template <Format kFormat>
 DEVICE uint32_t encode_turbo(Share& x, char* block) {
@@ -82,9 +93,9 @@ DEVICE uint32_t encode_turbo(Share& x, char* block) {
 
   const LaneTable<kFormat> squares(
       [](auto spec, int code) { return spec.centroid(code) * spec.centroid(code); });
-  const LaneTable<kFormat> least_values([](auto spec, int code) { return spec.threshold(max(code - 1, 0)); });
+  const NearestCode<kFormat> nearest_code;
   uint32_t codes[kShare];
-  UNROLL for (int i = 0; i < kShare; ++i) codes[i] = nearest_code(x[i], least_values);
+  UNROLL for (int i = 0; i < kShare; ++i) codes[i] = nearest_code(x[i]);
   const float norm = __fdiv_rn(length, root_of_sum([&](int i) { return squares[codes[i]]; }));
   constexpr int kFieldBits = kFormat == kTurbo4 ? 4 : 2;
   store_fields<kFieldBits>(block + kCodesOffset + share_start() * kFieldBits / 8, finite,

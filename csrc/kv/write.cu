@@ -78,8 +78,8 @@ __global__ void write(const __grid_constant__ WriteParams params) {
   const int flat_token = index;
   const int token = take_coordinate(index, params.tokens), batch = index;
 
-  allow_next_kernel();
   await_previous_kernel();
+  allow_next_kernel();
   const int64_t row = destination_row(params, flat_token, token);
   Share x;
   load_share(x, side.source, row_at(side.source, batch, token, head), first);

@@ -43,17 +43,20 @@ DEVICE void pass_barrier(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Copies 16 bytes to shared memory. sm_75 has no asynchronous copy, so there it is done at once.
-DEVICE void copy_async(int destination, const char* source) {
+// Copies 16 bytes to shared memory if `wanted`. sm_75 has no asynchronous copy, so there it is done at once.
+DEVICE void copy_async_if(int destination, const char* source, bool wanted) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(destination)), "l"(source)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::
+          "r"(shared_address(destination)),
+      "l"(source), "r"(int{wanted})
+      : "memory");
 #else
-  *shared_at<uint4>(destination) = __ldg(reinterpret_cast<const uint4*>(source));
+  if (wanted) *shared_at<uint4>(destination) = __ldg(reinterpret_cast<const uint4*>(source));
 #endif
 }
 
-// The same, or else stores 16 bytes of zeros without a look at `source`.
+// The same, but otherwise stores 16 bytes of zeros without a look at `source`.
 DEVICE void copy_async_or_zero(int destination, const char* source, bool copies) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),

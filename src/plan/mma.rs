@@ -36,8 +36,8 @@ pub(super) fn preferred_kernel(problem: &CheckedAttention, gpu: &Gpu, settings: 
     let is_plain = wide::expanded_bytes(problem) == 0;
     let is_prompt = problem.q.layout.tokens() > MOST_DECODE_QUERIES;
     let (most_narrow, most_wide) = match (wide::can_decode(problem, gpu), is_plain) {
-        (_, true) => (16, usize::MAX),
-        (true, false) => (16, if is_prompt { 768 } else { usize::MAX }),
+        (_, true) => (32, usize::MAX),
+        (true, false) => (32, if is_prompt { 512 } else { usize::MAX }),
         (false, false) if is_prompt => (128, 128),
         (false, false) => (usize::MAX, usize::MAX),
     };

@@ -24,12 +24,12 @@ pub(crate) struct Side {
 }
 
 impl Side {
-    pub(super) fn new(view: &View, heads: usize, offset: usize) -> Self {
+    pub(super) fn new(view: &View, heads: usize, offset: usize, may_be_whole: bool) -> Self {
         let [_, token_stride, head_stride] = view.layout.strides;
         let row = (heads - 1) * head_stride + view.layout.row_bytes();
         // Fragment loads are free of conflicts when the rows that lanes read are an odd number of words apart.
         let conflicts = token_stride.is_multiple_of(2 * WORD);
-        let whole = token_stride == row && !(conflicts && row >= SHORTEST_PADDED_ROW);
+        let whole = may_be_whole && token_stride == row && !(conflicts && row >= SHORTEST_PADDED_ROW);
         let pitch = if whole {
             row
         } else {

@@ -53,18 +53,26 @@ class TileFiller {
       patterns()[lane_index()] = source.pattern(lane_index() % kTileKeys);
       const TileRows rows = source.rows(0, false);
       if (lane_index() % kTileKeys == 0) {
-        packed_sides()[values] = {tensor(values).format,
-                                  tensor(values).dim,
-                                  rows.start,
-                                  rows.near,
-                                  params_.sides[values].table,
-                                  source.side.copies == 1 ? 32 : 32 / kTileKeys};
+        const int format = tensor(values).format;
+        packed_sides()[values] = {format, tensor(values).dim, rows.start, is_plain(format) ? 0 : rows.near,
+                                  params_.sides[values].table};
       }
     }
 #pragma unroll 1
     for (int values = 0; values < (tensor(0).format == tensor(1).format ? 1 : 2); ++values) {
       const int table = params_.sides[values].table;
       with_decoder(tensor(values).format, table, [&](auto decoder) { decoder.fill_table(table); });
+    }
+  }
+
+  // Fetches the first tile of K, which needs no schedule.
+  DEVICE void start() const {
+    if (filler_ < 0 || work_.tiles == 0) return;
+    if (filler_ < kGroupWarps && is_plain(tensor(false).format)) {
+      const RingCursor<Keys> first{params_};
+      copy_boxes(first, {work_.first_key}, first.full());
+    } else if (filler_ < kGroupWarps && kMayDecode) {
+      stage({work_.first_key}, 0);
     }
   }
 
@@ -88,14 +96,14 @@ class TileFiller {
         fetched = item_of(turn + lane_index()), filled = item_of(turn + lane_index() - lead);
       if (decodes()) {
         __syncwarp();
-        if (turn < turns) stage(fetched.of_lane(turn), packed_slot);
+        if (turn < turns && turn + group > 0) stage(fetched.of_lane(turn), packed_slot);
         commit_copies();
         if (++packed_slot == params_.packed_slots) packed_slot = 0;
         if (turn < lead) continue;
         await_copies(lead);
         __syncwarp();
       }
-      fill(cursor, filled.of_lane(turn), packed_slot);
+      fill(cursor, filled.of_lane(turn), packed_slot, turn == lead && group == 0);
       cursor.advance(groups);
     }
   }
@@ -112,7 +120,8 @@ class TileFiller {
   };
 
   struct alignas(16) PackedSide {
-    int format, dim, start, pitch, table, sharers;
+    // The pitch is 0 for a plain side.
+    int format, dim, start, pitch, table;
   };
 
   static constexpr int kRows = kKeys / kGroupWarps, kPackedGroups = kRows / kTileKeys;
@@ -136,20 +145,55 @@ class TileFiller {
   }
 
   DEVICE void stage(Item item, int slot) const {
-    const PackedSide side = packed_sides()[item.values()];
-    if (is_plain(side.format)) return;
-    const int copy = side.sharers == 32 ? 0 : lane_index() / (32 / kTileKeys);
-    const CopyPattern pattern = patterns()[item.values() * kTileKeys + copy];
-    UNROLL for (int group = 0; group < kPackedGroups; ++group) {
-      const int key = item.first_key() + first_row() + group * kTileKeys;
-      pattern.segment(packed_at(slot, group), key, min(kTileKeys, params_.attention.keys - key))
-          .copy_share(lane_index() & (side.sharers - 1), side.sharers);
+    const CopyPattern* side_patterns = patterns() + item.values() * kTileKeys;
+    const int pitch = packed_sides()[item.values()].pitch, first_key = item.first_key() + first_row();
+    if (item.first_key() + kKeys >= regular_keys_) {
+#pragma unroll 1
+      for (int group = 0; group < (pitch ? kPackedGroups : 0); ++group) {
+        const int key = first_key + group * kTileKeys, keys = min(kTileKeys, params_.attention.keys - key);
+        side_patterns[lane_index() / 2]
+            .segment(packed_at(slot, group), key, keys)
+            .copy_share(lane_index() % 2, 2);
+      }
+      return;
+    }
+    // Eight lanes share a row, since a copy costs more the more rows it touches.
+    const CopyPattern pattern = side_patterns[lane_index() / 8];
+    const char* source = pattern.source + uint32_t(first_key) * pattern.token_stride;
+    const int destination = packed_at(slot, 0) + pattern.destination;
+#pragma unroll 1
+    for (int done = 0; done < pitch; done += 8 * 16) {
+      const int offset = done + lane_index() % 8 * 16;
+      UNROLL for (int row = 0; row < kRows; row += 4) {
+        copy_async_if(destination + row / kTileKeys * params_.packed_bytes + row % kTileKeys * pitch + offset,
+                      source + row * pattern.token_stride + offset, offset < pattern.length);
+      }
     }
   }
 
-  DEVICE void fill(const RingCursor<Keys>& cursor, Item item, int packed_slot) {
+  // Whether every fourth row has the same misalignment, and only the last row's words can pass the end.
+  DEVICE bool is_regular(bool values) const {
+    return tensor(values).token_stride >= 16 && tensor(values).token_stride % 4 == 0;
+  }
+
+  DEVICE void copy_boxes(const RingCursor<Keys>& cursor, Item item, int barrier) const {
+    const RowTensor& rows = tensor(item.values());
+    if (lane_index() == 0) {
+      arrive_expecting(barrier, Keys::kBytes / kGroupWarps);
+      UNROLL for (int panel = 0; panel < Keys::kPanels; ++panel) {
+        // An axis that is broadcast has one entry in the map.
+        copy_box(cursor.tile() + Keys::offset(first_row(), panel * kPanelValues),
+                 &params_.sides[item.values()].map, panel * kPanelValues, item.first_key() + first_row(),
+                 rows.head_stride ? work_.first_head : 0, rows.batch_stride ? work_.batch : 0, barrier);
+      }
+    }
+    __syncwarp();
+  }
+
+  DEVICE void fill(const RingCursor<Keys>& cursor, Item item, int packed_slot, bool started) {
     const PackedSide side = decodes() ? packed_sides()[item.values()] : PackedSide{kF16};
-    await_phase(cursor.empty(), cursor.parity ^ 1);
+    // The first tile may have come and gone already, which would look like a slot in use.
+    if (!started) await_phase(cursor.empty(), cursor.parity ^ 1);
     if (!is_plain(side.format)) {
       with_decoder(uniform(side.format), side.table, [&](auto decoder) {
         if constexpr (kDim >= decoder.kSpan) {
@@ -162,18 +206,8 @@ class TileFiller {
       });
       __syncwarp();
     } else {
-      const RowTensor& rows = tensor(item.values());
       const int barrier = item.checks() ? landed() : cursor.full();
-      if (lane_index() == 0) {
-        arrive_expecting(barrier, Keys::kBytes / kGroupWarps);
-        UNROLL for (int panel = 0; panel < Keys::kPanels; ++panel) {
-          // An axis that is broadcast has one entry in the map.
-          copy_box(cursor.tile() + Keys::offset(first_row(), panel * kPanelValues),
-                   &params_.sides[item.values()].map, panel * kPanelValues, item.first_key() + first_row(),
-                   rows.head_stride ? work_.first_head : 0, rows.batch_stride ? work_.batch : 0, barrier);
-        }
-      }
-      __syncwarp();
+      if (!started) copy_boxes(cursor, item, barrier);
       if (!item.checks()) return;
       await_phase(barrier, landed_parity_);
       landed_parity_ ^= 1;
@@ -191,6 +225,7 @@ class TileFiller {
   const BlockWork& work_;
   // Negative for the warps that hold query rows.
   const int filler_;
+  const int regular_keys_ = is_regular(false) && is_regular(true) ? params_.attention.keys : 0;
   uint32_t landed_parity_ = 0;
 };
 

@@ -22,12 +22,6 @@ class RowGroup {
   static constexpr int kRows = 16 * kGroupWarps, kThreads = 32 * kGroupWarps;
   using Queries = QueryTiles<kKey, kDim, kRows>;
 
-  // Waits for the warpgroup's staged queries.
-  static DEVICE void await_queries(int warp) {
-    fence_before_async_access();
-    sync_threads_on(kQueryBarriers + warp / kGroupWarps, kThreads);
-  }
-
   DEVICE RowGroup(const WideParams& params, const BlockWork& work, int warp)
       : params_(params),
         warp_(warp),
@@ -44,7 +38,7 @@ class RowGroup {
   using Rows = QueryRows<kValue, kDim, kKeys>;
   using Cursor = RingCursor<Keys>;
   using KeyTile = typename TileSchedule<kKeys>::Tile;
-  static constexpr int kQueryBarriers = 1, kTurnBarriers = 3;
+  static constexpr int kTurnBarriers = 1;
 
   DEVICE void attend(const TileSchedule<kKeys>& schedule, int tiles) {
     const auto tile_at = [&](int index) {
@@ -163,14 +157,18 @@ __global__ void __launch_bounds__(32 * kHopperWarps, 1)
   const BlockWork work(attention, 1, 16 * params.row_warps, kKeys);
   TileSchedule<kKeys> schedule(attention, params.lists, work, 0);
   TileFiller<kKey, kValue, kDim, kKeys> filler(params, work, warp - params.row_warps);
-  auto stager = query_stager<kDim, 16>(attention, work, 16 * warp);
+  auto stager = query_stager<kDim>(attention, work, 16 * params.row_warps, warp);
   if (attention.mask.data) schedule.prepare();
   filler.prepare();
   __syncthreads();
   await_previous_kernel();
   allow_next_kernel();
-  if (warp < params.row_warps) stager.load();
-  if (attention.mask.data && uniform(__syncthreads_or(schedule.summarise()))) schedule.drop_hidden(warp == 0);
+  stager.load();
+  filler.start();
+  const bool saw_hidden = attention.mask.data && schedule.summarise();
+  stager.finish(typename Group::Queries{params});
+  fence_before_async_access();
+  if (uniform(__syncthreads_or(saw_hidden))) schedule.drop_hidden(warp == 0);
 
   const int tiles = uniform(schedule.size());
   if (warp >= params.row_warps) {
@@ -178,8 +176,6 @@ __global__ void __launch_bounds__(32 * kHopperWarps, 1)
     filler.run(schedule, tiles);
   } else {
     take_registers<kRowRegisters>();
-    stager.finish(typename Group::Queries{params});
-    Group::await_queries(warp);
     Group(params, work, warp).run(schedule, tiles);
   }
 #endif

@@ -64,7 +64,7 @@ __global__ void __maxnreg__(255) attend_portable(const __grid_constant__ WidePar
   };
 
   TileSchedule<kKeys> schedule(attention, params.lists, work, 0);
-  auto stager = query_stager<kDim, kWarpRows>(attention, work, first_row);
+  auto stager = query_stager<kDim>(attention, work, params.row_warps * kWarpRows, warp);
   schedule.prepare();
   __syncthreads();
   await_previous_kernel();

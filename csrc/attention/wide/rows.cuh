@@ -15,19 +15,22 @@ DEVICE Column column_of(const BlockWork& work, int row) {
   return {work.batch, work.first_head, work.first_column + min(row, work.columns - 1)};
 }
 
-// A stager for a warp's kRows rows, which are
-// already on their way to the L2.
-template <int kDim, int kRows>
-DEVICE auto query_stager(const AttentionParams& params, const BlockWork& work, int first_row) {
+// A stager for the block's `rows`, which are already on their way to the L2. All warps take turns at them.
+template <int kDim>
+DEVICE auto query_stager(const AttentionParams& params, const BlockWork& work, int rows, int warp) {
   const auto column_at = [&work](int row) { return column_of(work, row); };
-  constexpr int kSharers = 32 / kRows, kLineValues = 32;
-  const QueryRow row = column_at(first_row + lane_index() / kSharers).row(params);
-  for (int value = lane_index() % kSharers * kLineValues; value < params.q.dim;
-       value += kSharers * kLineValues) {
-    prefetch(row.in(params.q, value));
+  constexpr int kSharers = 2, kLineValues = 32;
+#pragma unroll 1
+  for (int row = threadIdx.x / kSharers; row < min(rows, work.columns); row += blockDim.x / kSharers) {
+    const char* start = column_at(row).row(params).in(params.q, 0);
+#pragma unroll 1
+    for (int value = threadIdx.x % kSharers * kLineValues; value < params.q.dim;
+         value += kSharers * kLineValues) {
+      prefetch(start + value * value_bytes(params.q.format));
+    }
   }
   using Stager = QueryStager<kDim, kDim >= kRun, decltype(column_at)>;
-  return Stager(params, column_at, first_row, first_row + kRows, Stager::kWarpRows);
+  return Stager(params, column_at, warp * Stager::kWarpRows, rows, warp_count() * Stager::kWarpRows);
 }
 
 // The block's query rows, in tiles of kTileRows.

@@ -20,10 +20,15 @@ pub(super) fn choose(request: &Request<'_>) -> Option<Block> {
     let problem = request.problem;
     let (k, v) = (problem.k.layout, problem.v.layout);
     let tiles = problem.columns().div_ceil(TILE_COLUMNS).max(1);
-    let (index, shape) = shapes_for(problem).rfind(|(_, shape)| shape.column_tiles <= tiles)?;
+    // A quantised tile is dear to decode, so a warp takes all the columns it can, and other blocks take the rest.
+    // A plain or very long tile is dear to fetch and hold, so a block's warps share it.
+    let shares_tiles = k.format.is_plain() || k.dim() > 256;
+    let most_tiles = if shares_tiles && tiles <= FEW_WARPS { 1 } else { tiles };
+    let (index, shape) = shapes_for(problem).rfind(|(_, shape)| shape.column_tiles <= most_tiles)?;
     let groups = tiles.div_ceil(shape.column_tiles);
     let warp_tiles = problem.q.layout.batch() * k.heads() * request.keys().div_ceil(TILE_KEYS);
     let load = warp_tiles.saturating_mul(groups) / request.gpu.multiprocessors;
+    let groups = if shares_tiles { groups } else { 1 };
 
     let head_tile_bytes = TILE_KEYS * (k.row_bytes() + v.row_bytes());
     let mut warps = if load >= HEAVY_LOAD { most_warps(shape) } else { FEW_WARPS };

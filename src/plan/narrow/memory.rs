@@ -51,11 +51,11 @@ impl SharedMemory {
         let problem = request.problem;
         let (key, value) = (problem.k.layout, problem.v.layout);
         let heads = layout.heads.min(key.heads());
-        let k = Side::new(&problem.k, heads, 0);
+        let k = Side::new(&problem.k, heads, 0, true);
         let v = if values_are_in_keys(problem) {
             Side { copies: 0, bytes: 0, ..k }
         } else {
-            Side::new(&problem.v, heads, k.bytes)
+            Side::new(&problem.v, heads, k.bytes, true)
         };
         let slot_bytes = k.bytes + v.bytes;
         let warps = layout.heads * layout.column_groups * layout.teams;
