@@ -45,8 +45,14 @@ fn a_list_of_architectures_ignores_separators_order_and_repeats() {
 #[test]
 fn the_default_architecture_has_machine_code_and_ptx() {
     let flags: Vec<_> =
-        architectures(DEFAULT_ARCHITECTURE).unwrap().iter().map(Architecture::nvcc_flag).collect();
-    assert_eq!(flags, ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]);
+        architectures(DEFAULT_ARCHITECTURE).unwrap().iter().flat_map(Architecture::nvcc_flags).collect();
+    assert_eq!(flags, ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_80,code=compute_80"]);
+}
+
+#[test]
+fn hopper_gets_all_its_instructions() {
+    let flags: Vec<_> = architectures("9.0").unwrap().iter().flat_map(Architecture::nvcc_flags).collect();
+    assert_eq!(flags, ["-gencode=arch=compute_90a,code=sm_90a", "-gencode=arch=compute_90,code=compute_90"]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use super::params::{divisor, optional_pointer, pointer, tensor};
 use super::{ffi, narrow, queue::CudaQueue, wide};
 use crate::Result;
 use crate::ops::{CheckedAttention, View};
-use crate::plan::{Grid, Kernel, Side, TileLists};
+use crate::plan::{Grid, Kernel, Side, TileLists, WORKSPACE_ALIGNMENT};
 use crate::spec::kernels::{MERGE_BATCH, MERGE_WARPS, PARTIAL_STATE_BYTES};
 
 /// # Safety
@@ -84,7 +84,7 @@ pub(super) fn attention_params(
         mask: problem.mask.as_ref().map(tensor).unwrap_or_default(),
         sinks: optional_pointer(problem.sinks.as_ref()),
         partial_states: pointer(workspace),
-        partial_values: pointer(workspace.wrapping_add(state_bytes.next_multiple_of(128))),
+        partial_values: pointer(workspace.wrapping_add(state_bytes.next_multiple_of(WORKSPACE_ALIGNMENT))),
         value_runs: problem.value_runs() as i32,
         keys: keys as i32,
         kv_heads: divisor(kv_heads),

@@ -122,7 +122,6 @@ fn params(
             packed: tile_side(view, memory.sides[index]),
             table: memory.tables[index] as i32,
             unit: units[index],
-            ..Default::default()
         })
     };
     Ok(ffi::WideParams {
@@ -140,7 +139,6 @@ fn params(
         copy_table: memory.copy_table as i32,
         barriers: memory.barriers as i32,
         bad_rows: memory.bad_rows as i32,
-        ..Default::default()
     })
 }
 

@@ -2,7 +2,7 @@
 
 use super::View;
 use crate::error::{Result, ensure};
-use crate::limits::MAX_ROWS;
+use crate::limits::{MAX_ROW_VALUES, MAX_ROWS};
 use crate::spec::turbo::BLOCK;
 use crate::{Format, Memory, MemoryMut, Tensor, TensorMut};
 
@@ -173,6 +173,11 @@ impl Transfer {
         let transfer = Self { source, destination, rotation };
         let (name, shape) = (source.name, source.layout.shape);
         ensure!(shape[2] > 0 && shape[3] > 0, Invalid, "{name}: shape {shape:?} has no values in a token");
+        ensure!(
+            shape[3] <= MAX_ROW_VALUES,
+            Unsupported,
+            "{name}: shape {shape:?} passes the limit of {MAX_ROW_VALUES} values in a row"
+        );
         ensure!(
             transfer.runs() <= MAX_ROWS,
             Unsupported,

@@ -5,7 +5,7 @@ use super::{Kernel, mma, vec, wide};
 use crate::error::{Result, ensure, error};
 use crate::ops::CheckedAttention;
 use crate::spec::{kernels::PARTIAL_STATE_BYTES, turbo::BLOCK};
-use crate::{Format, MmaKernel, Path, Settings};
+use crate::{Error, ErrorKind, Format, Path, Settings};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Gpu {
@@ -32,7 +32,7 @@ impl Gpu {
     }
 
     pub(super) fn allowance(&self, problem: &CheckedAttention, settings: &Settings) -> Allowance {
-        let expands = mma::preferred_kernel(problem, self, settings) == MmaKernel::Slabs;
+        let expands = mma::may_expand(problem, self, settings);
         let [_, keys, heads, _] = problem.k.layout.shape;
         let rows = problem.q.layout.batch().saturating_mul(heads).saturating_mul(keys);
         Allowance {
@@ -61,10 +61,11 @@ impl Gpu {
             problem,
             gpu: self,
             shared_bytes: self.shared_bytes(settings),
+            needs_mma: settings.path == Some(Path::Mma)
+                || settings.mma_kernel.is_some()
+                || settings.mma_layout.is_some(),
             forced_splits: settings.splits,
-            partial_rows: room.partial_rows,
-            slab_offset: room.partial_bytes,
-            slab_bytes: room.slab_bytes,
+            room,
         };
         let mma = || mma::plan(&request, settings);
         let (kernel, grid) = match settings.path {
@@ -74,6 +75,7 @@ impl Gpu {
             Some(Path::Mma) => mma(),
             Some(Path::Vec) => vec::plan(&request),
             None if settings.avoid_mma => vec::plan(&request),
+            None if request.needs_mma => mma(),
             None => mma().or_else(|_| vec::plan(&request)),
         }?;
         let blocks = grid.blocks(problem);
@@ -93,18 +95,30 @@ pub(super) struct Request<'a> {
     pub problem: &'a CheckedAttention,
     pub gpu: &'a Gpu,
     pub shared_bytes: usize,
+    /// Whether a refusal of the MMA path reaches the caller.
+    pub needs_mma: bool,
     pub forced_splits: Option<usize>,
-    /// What the workspace has room for: query rows times splits, and a slab after those.
-    pub partial_rows: usize,
-    pub slab_offset: usize,
-    pub slab_bytes: usize,
+    pub room: &'a Room,
 }
 
 impl Request<'_> {
+    pub fn refuse<T>(&self, reason: std::fmt::Arguments<'_>) -> Result<T> {
+        // A refusal that only leads to another kernel is routine, and must not allocate.
+        Err(if self.needs_mma {
+            error!(Unsupported, "settings: the mma path cannot serve this call: {reason}")
+        } else {
+            Error::new(ErrorKind::Unsupported, String::new())
+        })
+    }
+
+    /// The most tiles that `keys` of the call's keys touch. A window can start in the middle of one.
+    pub fn tiles(&self, keys: usize, tile_keys: usize) -> usize {
+        keys.div_ceil(tile_keys) + usize::from(self.problem.window.is_some())
+    }
+
     /// The splits nearest to `wanted` that the settings and the workspace allow.
     pub fn clamp_splits(&self, wanted: usize) -> usize {
-        let room = self.partial_rows.checked_div(self.problem.q.layout.rows()).unwrap_or(0);
-        self.forced_splits.unwrap_or(wanted.min(room).max(1))
+        self.forced_splits.unwrap_or(self.room.clamp_splits(self.problem, wanted))
     }
 
     pub fn keys(&self) -> usize {
@@ -129,6 +143,6 @@ pub(crate) struct Grid {
 
 impl Grid {
     pub fn blocks(&self, problem: &CheckedAttention) -> usize {
-        self.column_blocks * self.head_blocks * self.splits * problem.q.layout.batch()
+        (self.column_blocks * self.head_blocks * self.splits).saturating_mul(problem.q.layout.batch())
     }
 }

@@ -2,10 +2,10 @@
 
 use super::gpu::{Gpu, Grid, Request};
 use super::{Kernel, narrow, wide};
-use crate::error::{Result, error};
+use crate::Result;
 use crate::ops::CheckedAttention;
 use crate::spec::kernels::has_fragment_decoder;
-use crate::{Format, MmaKernel, Settings};
+use crate::{Format, MmaKernel, Path, Settings};
 
 /// Tensor cores truncate as they accumulate, so a sum's error grows with its keys. This many keep it under
 /// half of the limit.
@@ -16,10 +16,6 @@ const MOST_DECODE_QUERIES: usize = 40;
 
 /// Starting and ending a block takes about as long as this many rounds of tiles.
 const BLOCK_OVERHEAD: usize = 4;
-
-pub(super) fn refuse<T>(reason: std::fmt::Arguments<'_>) -> Result<T> {
-    Err(error!(Unsupported, "settings: the mma path cannot serve this call: {reason}"))
-}
 
 /// The splits that finish soonest, when `blocks` blocks each have `rounds` rounds of tiles to get through.
 pub(super) fn balanced_splits(blocks: usize, rounds: usize, multiprocessors: usize) -> usize {
@@ -32,7 +28,7 @@ pub(super) fn balanced_splits(blocks: usize, rounds: usize, multiprocessors: usi
 }
 
 /// The kernel that is fastest for the problem's columns. Once it is `Slabs`, it stays so as they grow.
-pub(super) fn preferred_kernel(problem: &CheckedAttention, gpu: &Gpu, settings: &Settings) -> MmaKernel {
+fn preferred_kernel(problem: &CheckedAttention, gpu: &Gpu, settings: &Settings) -> MmaKernel {
     let is_plain = wide::expanded_bytes(problem) == 0;
     let is_prompt = problem.q.layout.tokens() > MOST_DECODE_QUERIES;
     let (most_narrow, most_wide) = match (wide::can_decode(problem, gpu), is_plain) {
@@ -49,13 +45,21 @@ pub(super) fn preferred_kernel(problem: &CheckedAttention, gpu: &Gpu, settings: 
     })
 }
 
+/// Whether the call may run in slabs. It does not depend on the strides, and stays so as the shape grows.
+pub(super) fn may_expand(problem: &CheckedAttention, gpu: &Gpu, settings: &Settings) -> bool {
+    settings.path.map_or(!settings.avoid_mma, |path| path == Path::Mma)
+        && [problem.k, problem.v].iter().all(|view| has_fragment_decoder(view.layout.format))
+        && wide::tile_dim(problem).is_some()
+        && preferred_kernel(problem, gpu, settings) == MmaKernel::Slabs
+}
+
 pub(super) fn plan(request: &Request<'_>, settings: &Settings) -> Result<(Kernel, Grid)> {
     for format in [request.problem.k.layout.format, request.problem.v.layout.format] {
         if !has_fragment_decoder(format) {
-            return refuse(format_args!("tensor cores do not give {format} accuracy"));
+            return request.refuse(format_args!("tensor cores do not give {format} accuracy"));
         }
         if format == Format::Bf16 && request.gpu.architecture < 80 {
-            return refuse(format_args!("code for sm_75 has no bf16 tensor cores"));
+            return request.refuse(format_args!("code for sm_75 has no bf16 tensor cores"));
         }
     }
     let plan = |kernel| match kernel {
@@ -63,8 +67,9 @@ pub(super) fn plan(request: &Request<'_>, settings: &Settings) -> Result<(Kernel
         MmaKernel::Wide => wide::plan(request, false),
         MmaKernel::Slabs => wide::plan(request, true),
     };
-    match preferred_kernel(request.problem, request.gpu, settings) {
-        kernel if settings.mma_kernel.is_some() || kernel == MmaKernel::Narrow => plan(kernel),
-        kernel => plan(kernel).or_else(|_| plan(MmaKernel::Wide)).or_else(|_| plan(MmaKernel::Narrow)),
+    let kernel = preferred_kernel(request.problem, request.gpu, settings);
+    if settings.mma_kernel.is_some() || kernel == MmaKernel::Narrow {
+        return plan(kernel);
     }
+    plan(kernel).or_else(|_| plan(MmaKernel::Wide)).or_else(|_| plan(MmaKernel::Narrow))
 }

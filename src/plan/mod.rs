@@ -16,6 +16,7 @@ pub(crate) use gpu::{Gpu, Grid};
 pub(crate) use narrow::NarrowPlan;
 pub(crate) use shared_memory::{Side, TileLists};
 pub(crate) use wide::{WidePlan, expanded_sides};
+pub(crate) use workspace::ALIGNMENT as WORKSPACE_ALIGNMENT;
 
 use std::{collections::BTreeSet, fmt, io::Write, sync::Mutex};
 
@@ -58,8 +59,8 @@ impl Plan {
                     "settings: the {path} path is forced, but cannot run on the CPU"
                 );
                 let room = Room::new(problem, cpu::allowance(problem, threads), settings);
-                let most = room.partial_rows.checked_div(problem.q.layout.rows()).unwrap_or(0);
-                let splits = settings.splits.unwrap_or(cpu::splits(problem, threads).min(most).max(1));
+                let splits =
+                    settings.splits.unwrap_or(room.clamp_splits(problem, cpu::splits(problem, threads)));
                 Ok(Self { launch: None, splits, workspace_bytes: room.bytes() })
             }
             Target::Gpu(gpu) => {

@@ -10,7 +10,7 @@ const DEFAULT_LIMIT: usize = 128 << 20;
 /// No split is worth making for fewer keys.
 const LEAST_SPLIT_KEYS: usize = 16;
 /// Each region starts on a cache line.
-const ALIGNMENT: usize = 128;
+pub(crate) const ALIGNMENT: usize = 128;
 
 /// The most that a device's planner could use.
 pub(super) struct Allowance {
@@ -23,6 +23,7 @@ pub(super) struct Allowance {
 }
 
 pub(super) struct Room {
+    /// Query rows times splits.
     pub partial_rows: usize,
     pub partial_bytes: usize,
     pub slab_bytes: usize,
@@ -46,6 +47,11 @@ impl Room {
         };
         let slab_bytes = allowance.slab_bytes.min((limit - partial_limit) / ALIGNMENT * ALIGNMENT);
         Self { partial_rows, partial_bytes, slab_bytes }
+    }
+
+    /// The splits nearest to `wanted` that there is room for.
+    pub fn clamp_splits(&self, problem: &CheckedAttention, wanted: usize) -> usize {
+        wanted.min(self.partial_rows.checked_div(problem.q.layout.rows()).unwrap_or(0)).max(1)
     }
 
     pub fn bytes(&self) -> usize {

@@ -20,6 +20,8 @@ pub mod limits {
     /// Most rows (batch x tokens x heads) of Q, and most 128-value runs in a tensor that is appended,
     /// encoded, decoded or rotated.
     pub const MAX_ROWS: usize = 1 << 28;
+    /// Most values in one row of such a tensor.
+    pub const MAX_ROW_VALUES: usize = 1 << 28;
     /// Most parts that the keys of one call can be split into.
     pub const MAX_SPLITS: usize = 1024;
 }

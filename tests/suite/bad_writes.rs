@@ -152,6 +152,11 @@ fn row_operators(target: &Target) -> Outcome {
         target.expect(arena.is_untouched()?, "the refused call wrote nothing");
     }
     for operator in [encode, decode, rotate, unrotate] {
+        let long_row = turbo_fattn::Layout::packed(F32, [1, 1, 1, 3 << 28]);
+        let (source, nowhere) = (turbo_fattn::Tensor::placeholder(long_row), turbo_fattn::MemoryMut::none());
+        let result = operator(&target.stream, source, TensorMut::new(nowhere, long_row));
+        target.expect_error(result, turbo_fattn::ErrorKind::Unsupported, &["source:", "values in a row"]);
+
         let mut arena = Arena::new(&target.stream, 1)?;
         let both = arena.argument(F32, [1, 2, 2, 128]);
         // SAFETY: as above.

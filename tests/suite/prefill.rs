@@ -3,11 +3,13 @@
 use turbo_fattn::Format::{F16, Q8_0, Turbo3, Turbo4};
 use turbo_fattn::MmaKernel;
 
-use crate::harness::{Case, GPU_PATHS, HostTensor, MMA, Mask, Outcome, PATHS, Problem, Suite, Target};
+use crate::harness::{
+    Case, GPU_PATHS, HostTensor, MMA, Mask, Outcome, PATHS, POISON, Problem, Suite, Target,
+};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite, GPU_PATHS, [prompts_at_tile_edges, chunks_at_tile_edges]);
-    tests!(suite, PATHS, [chunks_agree_with_the_whole]);
+    tests!(suite, PATHS, [chunks_agree_with_the_whole, one_row_repeated]);
     tests!(suite, MMA, [small_workspaces, large_sums_stay_accurate]);
 }
 
@@ -69,6 +71,22 @@ fn chunks_agree_with_the_whole(target: &Target) -> Outcome {
             };
             target.compare(&part.case, target.run(&part), expected);
         }
+    }
+    Ok(())
+}
+
+/// A token stride of zero makes every key the first, so the output is that of the first key alone.
+fn one_row_repeated(target: &Target) -> Outcome {
+    for pair in target.main_pairs() {
+        let problem = target.problem(&Case { keys: 1, queries: 20, ..Case::new(pair) });
+        let staged = problem.stage(&target.stream)?;
+        let [k, v] = [&staged.k, &staged.v].map(|cache| {
+            let mut layout = cache.layout.with_tokens(300);
+            layout.strides[1] = 0;
+            cache.view(layout)
+        });
+        let run = target.run_call(&problem, staged.attention_over(staged.q.tensor(), k, v), POISON);
+        target.compare(&problem.case, run, &problem.expected());
     }
     Ok(())
 }

@@ -41,10 +41,10 @@ class TileFiller {
   DEVICE void prepare() const {
     if (filler_ == 0 && lane_index() < params_.slots) {
       const RingCursor<Keys> cursor{params_, lane_index()};
-      init_barrier(cursor.full(), kGroupWarps);
-      init_barrier(cursor.empty(), params_.row_warps);
+      init_barrier(cursor.full(), 32 * kGroupWarps);
+      init_barrier(cursor.empty(), 32 * params_.row_warps);
     }
-    if (filler_ >= 0 && lane_index() == 0) init_barrier(landed(), 1);
+    if (filler_ >= 0 && lane_index() == 0) init_barrier(landed(), 32);
     if (filler_ >= 0) fence_before_async_access();
     if (!decodes()) return;
     if (filler_ == 0) {
@@ -186,6 +186,8 @@ class TileFiller {
                  &params_.sides[item.values()].map, panel * kPanelValues, item.first_key() + first_row(),
                  rows.head_stride ? work_.first_head : 0, rows.batch_stride ? work_.batch : 0, barrier);
       }
+    } else {
+      arrive(barrier);
     }
     __syncwarp();
   }
@@ -217,8 +219,7 @@ class TileFiller {
       if (lane_index() == 0) cursor.bad_rows()[filler_ % kGroupWarps] = bits;
     }
     fence_before_async_access();
-    __syncwarp();
-    if (lane_index() == 0) arrive(cursor.full());
+    arrive(cursor.full());
   }
 
   const WideParams& params_;

@@ -95,10 +95,7 @@ class RowGroup {
     return acquired;
   }
 
-  static DEVICE void release(const Cursor& cursor) {
-    __syncwarp();
-    if (lane_index() == 0) arrive(cursor.empty());
-  }
+  static DEVICE void release(const Cursor& cursor) { arrive(cursor.empty()); }
 
   DEVICE void await_turn() const {
     if (params_.row_warps > kGroupWarps) sync_threads_on(kTurnBarriers + warp_ / kGroupWarps, 2 * kThreads);

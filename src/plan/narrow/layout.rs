@@ -26,7 +26,8 @@ pub(super) fn choose(request: &Request<'_>) -> Option<Block> {
     let most_tiles = if shares_tiles && tiles <= FEW_WARPS { 1 } else { tiles };
     let (index, shape) = shapes_for(problem).rfind(|(_, shape)| shape.column_tiles <= most_tiles)?;
     let groups = tiles.div_ceil(shape.column_tiles);
-    let warp_tiles = problem.q.layout.batch() * k.heads() * request.keys().div_ceil(TILE_KEYS);
+    let warp_tiles =
+        (problem.q.layout.batch() * k.heads()).saturating_mul(request.tiles(request.keys(), TILE_KEYS));
     let load = warp_tiles.saturating_mul(groups) / request.gpu.multiprocessors;
     let groups = if shares_tiles { groups } else { 1 };
 

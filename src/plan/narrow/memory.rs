@@ -16,7 +16,8 @@ use crate::{Format, MmaLayout};
 fn values_are_in_keys(problem: &CheckedAttention) -> bool {
     let (k, v) = (&problem.k, &problem.v);
     k.address() == v.address()
-        && k.address() != 0
+        // Placeholders have no address to tell by.
+        && (k.address() != 0 || v.layout.dim() < k.layout.dim())
         && (k.layout.format, k.layout.strides) == (v.layout.format, v.layout.strides)
         && v.layout.dim() <= k.layout.dim()
 }

@@ -7,7 +7,7 @@ use memory::SharedMemory;
 
 use super::Kernel;
 use super::gpu::{Grid, Request};
-use super::mma::{LONGEST_SUM, balanced_splits, refuse};
+use super::mma::{LONGEST_SUM, balanced_splits};
 use crate::MmaLayout;
 use crate::error::{Result, ensure};
 use crate::ops::CheckedAttention;
@@ -33,7 +33,7 @@ pub(super) fn plan(request: &Request<'_>, forced: Option<MmaLayout>) -> Result<(
         Some(layout) => forced_block(request, layout)?,
         None => match layout::choose(request) {
             Some(block) => block,
-            None => refuse(format_args!(
+            None => request.refuse(format_args!(
                 "no layout fits {} bytes of shared memory and gives a warp at most {LONGEST_SUM} keys",
                 request.shared_bytes
             ))?,
@@ -55,11 +55,15 @@ fn find_pair(request: &Request<'_>) -> Result<usize> {
     if let Some(side) =
         [k, v].into_iter().find(|side| side.format.is_plain() && !side.dim().is_multiple_of(16))
     {
-        return refuse(format_args!("an {} head must be a multiple of 16, not {}", side.format, side.dim()));
+        return request.refuse(format_args!(
+            "an {} head must be a multiple of 16, not {}",
+            side.format,
+            side.dim()
+        ));
     }
     match request.gpu.mma_pairs.iter().position(|&pair| pair == (k.format, v.format)) {
         Some(pair) => Ok(pair),
-        None => refuse(format_args!(
+        None => request.refuse(format_args!(
             "this build has no kernel for {0}/{1}; build with TURBO_FATTN_MMA_PAIRS=default,{0}/{1}",
             k.format, v.format
         )),
@@ -100,7 +104,7 @@ fn forced_block(request: &Request<'_>, layout: MmaLayout) -> Result<Block> {
         .filter(|_| heads == 1 || heads_are_adjacent(request.problem));
     match shape.and_then(|(shape, _)| Block::new(request, shape, layout)) {
         Some(block) => Ok(block),
-        None => refuse(format_args!("{layout:?} does not fit its heads, registers or shared memory")),
+        None => request.refuse(format_args!("{layout:?} does not fit its heads, registers or shared memory")),
     }
 }
 
@@ -124,9 +128,7 @@ impl Block {
             warps: layout.heads * layout.column_groups * layout.teams,
             shared_bytes: 0,
         };
-        // A window can start in the middle of a tile.
-        let tiles = request.keys().div_ceil(TILE_KEYS) + usize::from(problem.window.is_some());
-        let rounds = tiles.div_ceil(layout.teams);
+        let rounds = request.tiles(request.keys(), TILE_KEYS).div_ceil(layout.teams);
         let splits = balanced_splits(grid.blocks(problem), rounds, request.gpu.multiprocessors);
         grid.splits = request.clamp_splits(splits.max(rounds.div_ceil(LONGEST_RUN)));
         let memory = SharedMemory::new(request, NARROW_SHAPES[shape], layout, rounds.div_ceil(grid.splits));
