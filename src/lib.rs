@@ -1,4 +1,17 @@
-//! Attention read directly from TurboQuant-compressed KV caches.
+//! Attention read directly from TurboQuant-compressed KV caches, on NVIDIA GPUs and on the CPU.
+//!
+//! 1. Open a [`Stream`] on a [`Device`]. Operators run on it in order.
+//! 2. Describe memory as a [`Tensor`]: a [`Buffer`], a host slice or a raw pointer, with a [`Layout`] of
+//!    shape `[batch, tokens, heads, head size]` in some [`Format`].
+//! 3. Quantise new keys and values into a cache with [`Append`].
+//! 4. Build an [`Attention`] call, size its workspace from its [`Plan`], and run it.
+//!
+//! [`encode`], [`decode`], [`rotate`] and [`unrotate`] convert whole tensors. On a GPU, operators neither
+//! allocate device memory nor wait, so they can be captured in a [`Graph`]. [`Settings`] override the planner.
+//!
+//! Without the default `cuda` feature, the crate needs no toolkit and has the same API, but finds no GPU.
+//!
+//! The README has a complete program, and `docs/operators.md` the mathematics and the limits.
 
 mod backend;
 mod capi;
@@ -23,3 +36,7 @@ pub use runtime::{Buffer, Device, Graph, Stream, decode, encode, rotate, unrotat
 pub use settings::{MmaKernel, MmaLayout, Path, Settings};
 pub use spec::{Format, limits, status};
 pub use tensor::{Layout, Memory, MemoryMut, Tensor, TensorMut};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
