@@ -45,7 +45,9 @@ typedef struct {
   int32_t earlier_heads;
   /** Query i sees the keys from `i + visible_start` up to, but not including, `i + visible_end`. */
   int32_t visible_start, visible_end;
-  int32_t first_position;
+  /** The first query's position, and the ends of all the call's keys, of which this launch may have a part.
+   */
+  int32_t first_position, first_key, last_key;
   int32_t rotate_query, unrotate_output;
 } AttentionParams;
 

@@ -35,7 +35,7 @@ pub enum MmaKernel {
     Narrow,
     /// For many queries: works on tiles of f16 or bf16. Only Hopper decodes a quantised cache into them.
     Wide,
-    /// The wide kernel, on slabs of a quantised cache that are expanded to f16 in the workspace.
+    /// The wide kernel, on slabs of the cache that are expanded to f16 in the workspace.
     Slabs,
 }
 
@@ -67,11 +67,11 @@ pub struct Settings {
     pub shared_memory_limit: Option<usize>,
     /// The most bytes that the workspace may take, unless `splits` needs more. The default is 128 MiB.
     pub workspace_limit: Option<usize>,
-    /// Forces a kernel wherever the MMA path runs, for tuning and tests.
+    /// Forces a kernel of the MMA path, for tuning and tests. A GPU call that it cannot serve is an error.
     pub mma_kernel: Option<MmaKernel>,
     /// Forces the narrow kernel and its block layout, for tuning and tests.
     pub mma_layout: Option<MmaLayout>,
-    /// Prints each distinct plan once, to standard error.
+    /// Prints each distinct shape of Q and its plan once, to standard error.
     pub log: bool,
 }
 

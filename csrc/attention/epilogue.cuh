@@ -1,8 +1,7 @@
 // Turns a run of a partial result into output, or leaves it in the workspace for the merge kernel.
 #pragma once
 
-#include "attention/softmax.cuh"
-#include "attention/work.cuh"
+#include "attention/mask.cuh"
 #include "kv/rotation.cuh"
 
 namespace turbo_fattn {
@@ -10,11 +9,11 @@ namespace turbo_fattn {
 // `result` covers every key. This lane's values start at `first`, and go to `address`. The whole warp must
 // call, and a lane with nothing to write passes a `first` past the row's end.
 template <int kCount, int kAdjacent>
-DEVICE void write_output(const AttentionParams& params, int head, char* address, int first,
+DEVICE void write_output(const AttentionParams& params, const QueryRow& row, char* address, int first,
                          Partial<kCount, kAdjacent> result) {
   float total = result.softmax.sum, factor = 1;
   if (params.sinks) {
-    const float sink = params.sinks[head] * kLog2E;
+    const float sink = sink_score(params, row);
     factor = result.softmax.raise_to(sink);
     total = result.softmax.sum + result.softmax.weight(sink);
   }
@@ -63,7 +62,7 @@ DEVICE void write_result(const AttentionParams& params, const Column& column, in
                          const Partial<kCount, kAdjacent>& result, bool live = true) {
   if (params.entries == 1) {
     const QueryRow row = column.row(params);
-    return write_output(params, row.head, row.in(params.out, first), live ? first : params.out.dim, result);
+    return write_output(params, row, row.in(params.out, first), live ? first : params.out.dim, result);
   }
   const RunPartials<kStored> partials(params, column, first, entry);
   const auto& x = result.values;

@@ -9,7 +9,7 @@ namespace turbo_fattn {
 // The fast form is within 1e-7 of the cap, which is not enough for f32 accuracy under a large cap.
 template <bool kExact>
 DEVICE float cap_score(const AttentionParams& params, float score) {
-  const float cap = params.softcap * kLog2E;
+  const float cap = fminf(params.softcap * kLog2E, 0x1p100f);
   if constexpr (kExact) return cap * tanhf(score / cap);
   const float x = __fdividef(score, cap), square = x * x;
   const float series = score * fmaf(square, fmaf(square, 2.0f / 15, -1.0f / 3), 1);
@@ -19,17 +19,32 @@ DEVICE float cap_score(const AttentionParams& params, float score) {
 // Minus infinity in f16.
 constexpr uint16_t kHiddenEntry = 0xfc00;
 
+// ALiBi counts distances from the key nearest to the query, so that a distant query keeps its precision.
+DEVICE int nearest_position(const AttentionParams& params, int query) {
+  return min(max(params.first_position + query, params.first_key), params.last_key);
+}
+
+DEVICE float alibi_slope(const AttentionParams& params, int launch_head) {
+  const int head = params.earlier_heads + launch_head, power = params.slope_heads;
+  return kLog2E * fast_exp2(params.slope_step * (head < power ? 2 * (head + 1) : 2 * (head - power) + 1));
+}
+
+// The row's sink as a score. It gains the bias that its keys were spared.
+DEVICE float sink_score(const AttentionParams& params, const QueryRow& row) {
+  const float sink = params.sinks[row.head] * kLog2E;
+  if (params.mask.data || params.slope_step == 0) return sink;
+  const float distance = __sad(params.first_position + row.query, nearest_position(params, row.query), 0);
+  return fmaf(alibi_slope(params, row.head), distance, sink);
+}
+
 // What one query row adds to its scores.
 class RowMask {
  public:
   DEVICE RowMask(const AttentionParams& params, const QueryRow& row)
       : visible_(visible_keys(params, row.query)),
         entries_(params.mask.data ? row_at(params.mask, row.batch, row.query, row.head) : nullptr),
-        position_(params.first_position + row.query) {
-    const int head = params.earlier_heads + row.head, power = params.slope_heads;
-    const int steps = head < power ? 2 * (head + 1) : 2 * (head - power) + 1;
-    const bool biased = entries_ || params.slope_step != 0;
-    slope_ = biased ? kLog2E * fast_exp2(params.slope_step * steps) : 0;
+        position_(nearest_position(params, row.query)) {
+    slope_ = entries_ || params.slope_step != 0 ? alibi_slope(params, row.head) : 0;
   }
 
   DEVICE KeyRange visible() const { return visible_; }

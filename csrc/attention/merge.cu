@@ -59,7 +59,7 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
         kMergeWarps, [&](int part) { return warp_states[part]; },
         [&](int part, int) { return warp_values[part][lane]; });
   }
-  write_output(params, row.head, quad, first, result);
+  write_output(params, row, quad, first, result);
 }
 
 }  // namespace turbo_fattn

@@ -58,6 +58,8 @@ struct DecoderDefaults {
   static constexpr bool kScaled = true;
   // What a 1 in a fragment stands for.
   static constexpr float kUnit = 1;
+  // No code's value in a fragment is larger.
+  static constexpr float kLargest = 1;
 
   static DEVICE void fill_table(int) {}
   // Where a lane's value number `turn` goes: twice the step, plus one for the fragment's lower rows.
@@ -99,7 +101,7 @@ struct FragmentDecoder<kFormat, kOther, true, false> : DecoderDefaults {
 template <Format kFormat, Format kOther>
 struct FragmentDecoder<kFormat, kOther, false, false> : DecoderDefaults {
   static constexpr int kSpan = 32, kSpanBytes = FormatSpec<kFormat>::kBlockBytes, kKeyRun = 4, kValueRun = 4;
-  static constexpr float kUnit = 8;
+  static constexpr float kUnit = 8, kLargest = kFormat == kQ8_0 ? 16 : 1;
 
   DEVICE explicit FragmentDecoder(int) {}
 

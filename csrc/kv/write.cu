@@ -84,7 +84,11 @@ __global__ void write(const __grid_constant__ WriteParams params) {
   Share x;
   load_share(x, side.source, row_at(side.source, batch, token, head), first);
   if (side.gain != 1) {
-    UNROLL for (int i = 0; i < kShare; ++i) x[i] *= side.gain;
+    UNROLL for (int i = 0; i < kShare; ++i) {
+      x[i] *= side.gain;
+      // An infinite key could pass for a hidden one.
+      if (fabsf(x[i]) > kLargestHalf) x[i] = NAN;
+    }
   }
   if (side.rotation == kRotateForward) rotate(x);
   if (side.rotation == kRotateInverse) unrotate(x);

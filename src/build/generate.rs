@@ -88,11 +88,11 @@ pub fn write_all(
 }
 
 fn narrow_instance(key: Format, value: Format, shape: NarrowShape) -> Instance {
-    let NarrowShape { key_dim, value_dim, slack, column_tiles, registers } = shape;
+    let NarrowShape { key_dim, value_dim, slack, column_tiles, holds_queries, registers } = shape;
     Instance {
         symbol: format!("turbo_fattn_narrow_{key}_{value}_{key_dim}_{value_dim}_{column_tiles}"),
         kernel: format!(
-            "attend_narrow<k{key:?}, k{value:?}, {key_dim}, {value_dim}, {slack}, {column_tiles}, {registers}>"
+            "attend_narrow<k{key:?}, k{value:?}, {key_dim}, {value_dim}, {slack}, {column_tiles}, {holds_queries}, {registers}>"
         ),
     }
 }

@@ -103,6 +103,8 @@ pub(super) fn attention_params(
         visible_start: bounded(problem.window.map_or(i64::MIN, |window| after_first - window as i64)),
         visible_end: bounded(if problem.causal { after_first } else { i64::MAX }),
         first_position: problem.first_position as i32,
+        first_key: problem.all_keys[0] as i32,
+        last_key: problem.all_keys[1] as i32,
         rotate_query: problem.rotate_query.into(),
         unrotate_output: problem.unrotate_output.into(),
     }

@@ -70,7 +70,12 @@ pub struct AttentionParams {
     pub visible_start: i32,
     #[doc = " Query i sees the keys from `i + visible_start` up to, but not including, `i + visible_end`."]
     pub visible_end: i32,
+    #[doc = " The first query's position, and the ends of all the call's keys, of which this launch may have a part."]
     pub first_position: i32,
+    #[doc = " The first query's position, and the ends of all the call's keys, of which this launch may have a part."]
+    pub first_key: i32,
+    #[doc = " The first query's position, and the ends of all the call's keys, of which this launch may have a part."]
+    pub last_key: i32,
     pub rotate_query: i32,
     pub unrotate_output: i32,
 }

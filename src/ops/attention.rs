@@ -155,6 +155,7 @@ impl<'a> Attention<'a> {
             // A window that reaches the first key from the last query hides nothing.
             window: self.window.filter(|&window| (window as i128) < (first_position + queries as i64).into()),
             first_position,
+            all_keys: [0, keys as i64 - 1],
             earlier_heads: 0,
             slope_heads: 1 << q_heads.ilog2(),
             rotate_query: k.layout.format.is_turbo() && !self.query_rotated,
@@ -241,6 +242,8 @@ pub(crate) struct CheckedAttention {
     pub causal: bool,
     pub window: Option<usize>,
     pub first_position: i64,
+    /// The first and last key of the whole call, counted from the first of these.
+    pub all_keys: [i64; 2],
     /// For ALiBi: the query heads before these, and the largest power of two within all of them.
     pub earlier_heads: usize,
     pub slope_heads: usize,
@@ -300,6 +303,7 @@ impl CheckedAttention {
             v: self.v.slice(1, keys),
             mask: self.mask.map(|mask| mask.slice(3, keys)),
             first_position: self.first_position - keys.start as i64,
+            all_keys: self.all_keys.map(|key| key - keys.start as i64),
             ..*self
         }
     }

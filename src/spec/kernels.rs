@@ -35,19 +35,28 @@ pub struct NarrowShape {
     pub slack: usize,
     /// Tiles of query columns in each warp.
     pub column_tiles: usize,
+    /// Whether Q stays in registers. It does not where that would cost the block half its warps.
+    pub holds_queries: bool,
     /// The most that a thread may use.
     pub registers: usize,
 }
 
 /// A shape for heads that reach into the last run of 128 values.
 const fn shape(key_dim: usize, value_dim: usize, column_tiles: usize, registers: usize) -> NarrowShape {
-    NarrowShape { key_dim, value_dim, slack: BLOCK, column_tiles, registers }
+    NarrowShape {
+        key_dim,
+        value_dim,
+        slack: BLOCK,
+        column_tiles,
+        holds_queries: column_tiles == 1 || key_dim > BLOCK,
+        registers,
+    }
 }
 
 /// Every MMA format pair gets each of these. The last takes the heads that the others do not.
 pub const NARROW_SHAPES: [NarrowShape; 7] = [
     shape(128, 128, 1, 96),
-    shape(128, 128, 2, 168),
+    shape(128, 128, 2, 128),
     shape(256, 128, 1, 168),
     shape(256, 256, 1, 168),
     shape(256, 256, 2, 255),

@@ -22,13 +22,13 @@ pub mod limits {
     pub const MAX_ROWS: usize = 1 << 28;
     /// Most values in one row of such a tensor.
     pub const MAX_ROW_VALUES: usize = 1 << 28;
-    /// Most parts that the keys of one call can be split into.
+    /// Most parts that the settings can force the keys to be split into.
     pub const MAX_SPLITS: usize = 1024;
 }
 
 /// Bits that an operator sets in the caller's `u32` status word. It never clears any.
 pub mod status {
-    /// A block's scale or an f16 value passed 65504 and was stored as that.
+    /// A block's scale or a 16-bit value passed its format's largest, and was stored as that.
     pub const SATURATED: u32 = 1;
     /// A source row held a NaN or an infinity. It is stored as not finite, for the queries that see it.
     pub const NON_FINITE: u32 = 2;

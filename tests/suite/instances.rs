@@ -154,7 +154,7 @@ fn oversized_layouts_are_refused(target: &Target) -> Outcome {
     let least = MmaLayout { column_tiles: 1, column_groups: 1, heads: 1, teams: 1, slots: 2 };
     for (dim, layout) in [
         (128, MmaLayout { teams: 17, ..least }),
-        (128, MmaLayout { column_tiles: 2, teams: 13, ..least }),
+        (128, MmaLayout { column_tiles: 2, teams: 17, ..least }),
         (256, MmaLayout { column_tiles: 4, ..least }),
         (512, MmaLayout { column_tiles: 2, ..least }),
     ] {
@@ -175,7 +175,7 @@ fn little_shared_memory(target: &Target) -> Outcome {
                 let case = Case { keys: 140, kv_heads, queries, shared_memory_limit, ..Case::new(pair) };
                 let mut problem = target.problem(&case.dims(dim, dim));
                 if target.check_problem(&problem).is_none() {
-                    problem.settings.path = None;
+                    (problem.settings.path, problem.settings.mma_kernel) = (None, None);
                     target.check_problem(&problem);
                 }
             }

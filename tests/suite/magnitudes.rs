@@ -6,7 +6,11 @@ use turbo_fattn::{Format, MmaKernel, f16};
 use crate::harness::{Case, HostTensor, Outcome, PATHS, Suite, Target};
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite, PATHS, [flat_and_peaked, one_hot, drifting_scores, tiny_and_huge_queries, value_norms]);
+    tests!(
+        suite,
+        PATHS,
+        [huge_keys, flat_and_peaked, one_hot, drifting_scores, tiny_and_huge_queries, value_norms]
+    );
 }
 
 fn flat_and_peaked(target: &Target) -> Outcome {
@@ -86,6 +90,21 @@ fn set_norms(cache: &mut HostTensor, norm: impl Fn(usize) -> f32) {
 
 /// The wide kernel takes q8_0 values up to 524,000, and past that limit it must give NaN and not a number.
 const LARGEST_WIDE_Q8_0_SCALE: f32 = 4092.0;
+
+/// Q is tiny, so the scores are ordinary. Past the wide kernel's limit the result must not be a number.
+fn huge_keys(target: &Target) -> Outcome {
+    let pair = (Format::Q8_0, Format::Turbo4);
+    let case = Case { q_size: 1e-6, softcap: 30.0, ..Case::new(pair) };
+    let mut problem = target.problem(&case);
+    problem.k.fill(|[_, key, _]| (0..128).map(|index| if index == key { 2e6 } else { 0.0 }).collect());
+    if target.has_pair(pair) && matches!(target.kernel, Some(MmaKernel::Wide | MmaKernel::Slabs)) {
+        let values = target.run(&problem)?.out.values();
+        target.expect(values.iter().all(|value| value.is_nan()), format_args!("{case}: all is NaN"));
+    } else {
+        target.check_problem(&problem);
+    }
+    Ok(())
+}
 
 fn value_norms(target: &Target) -> Outcome {
     const KEYS: usize = 100;

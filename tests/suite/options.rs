@@ -8,7 +8,11 @@ pub fn register(suite: &mut Suite) {
         PATHS,
         [masks, long_hidden_runs, one_visible_key, finite_mask_extremes, causal_positions, windows]
     );
-    tests!(suite, PATHS, [scales, softcap, sinks, alibi, rotation_flags, everything_at_once]);
+    tests!(
+        suite,
+        PATHS,
+        [distant_alibi, largest_softcap, scales, softcap, sinks, alibi, rotation_flags, everything_at_once]
+    );
 }
 
 /// Three queries on the main pairs, whole and split.
@@ -128,6 +132,25 @@ fn sinks(target: &Target) -> Outcome {
 }
 
 /// Head counts that are not a power of two take both branches of the slope.
+/// A shard of a longer context: the biases are huge, and only their differences may count.
+fn distant_alibi(target: &Target) -> Outcome {
+    for pair in target.sample_pairs() {
+        for (position, sinks) in
+            [(100_000, false), (1 << 25, false), (-(1 << 25), false), (130, true), (-50, true)]
+        {
+            let case =
+                Case { queries: 2, max_bias: 8.0, first_position: Some(position), sinks, ..Case::new(pair) };
+            target.check(&case);
+        }
+    }
+    Ok(())
+}
+
+fn largest_softcap(target: &Target) -> Outcome {
+    target.check(&Case { softcap: f32::MAX, ..Case::new(target.main_pairs()[0]) });
+    Ok(())
+}
+
 fn alibi(target: &Target) -> Outcome {
     for base in bases(target) {
         for (kv_heads, group) in [(1, 1), (2, 4), (3, 2), (2, 7)] {

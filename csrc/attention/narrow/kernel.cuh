@@ -9,7 +9,8 @@ namespace turbo_fattn {
 
 // Serves heads of up to kKeyDim and kValueDim values, and less than kSlack short of that, with kTiles tiles
 // of 8 columns in each warp.
-template <Format kKey, Format kValue, int kKeyDim, int kValueDim, int kSlack, int kTiles, int kRegisters>
+template <Format kKey, Format kValue, int kKeyDim, int kValueDim, int kSlack, int kTiles, bool kHoldsQueries,
+          int kRegisters>
 __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ NarrowParams params) {
   using Keys = TileOperand<FragmentDecoder<kKey, kValue>, kKeyDim - kSlack, kKeyDim>;
   using Values = TileOperand<FragmentDecoder<kValue, kKey>, kValueDim - kSlack, kValueDim>;
@@ -42,7 +43,7 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
   const bool saw_hidden = schedule.summarise();
   stager.finish(QueryStore<Keys>{params});
   if (uniform(__syncthreads_or(saw_hidden))) schedule.drop_hidden(role.member == 0);
-  const QueryFragments<kKeyDim, kTiles> queries(params, work, role);
+  const QueryFragments<kKeyDim, kTiles, kHoldsQueries> queries(params, work, role);
   if (params.queries_in_ring) {
     Ring::hand_over();
     __syncthreads();

@@ -40,13 +40,19 @@ struct QueryStore {
   }
 };
 
-// One warp's queries as B fragments: a tile of 8 columns by each step of 16 values.
-template <int kKeyDim, int kTiles>
+// One warp's queries as B fragments: a tile of 8 columns by each step of 16 values. Unless they are kHeld in
+// registers, they are read again for every key tile.
+template <int kKeyDim, int kTiles, bool kHeld>
 struct QueryFragments {
-  FragmentB steps[kTiles][kKeyDim / 16];
+  uint4 step_pairs[kTiles][kKeyDim / 32];
   // From a dot product to a score, for columns 2t and 2t + 1.
   float scales[kTiles][2];
   const uint4* rows[kTiles];
+
+  DEVICE uint2 at(int tile, int step) const {
+    const uint4 pair = kHeld ? step_pairs[tile][step / 2] : rows[tile][step / 2 * 4];
+    return step % 2 ? uint2{pair.z, pair.w} : uint2{pair.x, pair.y};
+  }
 
   DEVICE uint2 remainder(int tile, int step) const {
     return reinterpret_cast<const uint2*>(rows[tile] + kKeyDim / 8 + step / 2 * 4)[step % 2];
@@ -60,13 +66,8 @@ struct QueryFragments {
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
       rows[tile] = fragment_t() +
                    shared_at<uint4>(params.query_rows + row_of(8 * tile + fragment_g()) * params.query_pitch);
-      UNROLL for (int step = 0; step < kKeyDim / 16; step += 2) {
-        const uint4 pairs = rows[tile][2 * step];
-        steps[tile][step][0] = pairs.x;
-        steps[tile][step][1] = pairs.y;
-        steps[tile][step + 1][0] = pairs.z;
-        steps[tile][step + 1][1] = pairs.w;
-      }
+      UNROLL for (int pair = 0; kHeld && pair < kKeyDim / 32; ++pair) step_pairs[tile][pair] =
+          rows[tile][4 * pair];
       UNROLL for (int i = 0; i < 2; ++i) {
         scales[tile][i] = shared_at<float>(params.query_scales)[row_of(8 * tile + 2 * fragment_t() + i)];
       }

@@ -84,7 +84,7 @@ class Ring : public RingBase {
     if (take_turn() && role_.team < work_.tiles) copy(0, first_);
   }
 
-  // Every thread calls this after its last ordinary use of memory that a `fill` will overwrite.
+  // Orders the ordinary uses of a slot that this thread made or waited for before the next copy into it.
   static DEVICE void hand_over() { fence_before_async_access(); }
 
   template <class FirstKey>
@@ -98,6 +98,7 @@ class Ring : public RingBase {
       const int slot = spent_slot();
       const Segment mine = lane_segment(slot, first_key());
       await_phase(empty_barrier(slot), parity_ ^ (slot > slot_));
+      hand_over();
       copy(slot, mine);
     }
     await_phase(full_barrier(slot_), parity_);

@@ -42,16 +42,15 @@ struct TileOperand : Decoder {
   }
 };
 
-template <class Keys, int kKeyDim, int kTiles>
-DEVICE void dot_keys(FragmentC (&dots)[kTiles], const Keys& keys, int slot,
-                     const QueryFragments<kKeyDim, kTiles>& queries) {
+template <class Keys, class Queries, int kTiles>
+DEVICE void dot_keys(FragmentC (&dots)[kTiles], const Keys& keys, int slot, const Queries& queries) {
   const TileRows rows = keys.rows(slot);
   keys.for_each_span([&](int span) {
     FragmentC unscaled[kTiles] = {};
     keys.keys(rows, span, [&](int step, const FragmentA& fragment) {
       UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-        Keys::Product::accumulate(Keys::kScaled ? unscaled[tile] : dots[tile], fragment,
-                                  queries.steps[tile][span * Keys::kSpanSteps + step]);
+        const uint2 query = queries.at(tile, span * Keys::kSpanSteps + step);
+        Keys::Product::accumulate(Keys::kScaled ? unscaled[tile] : dots[tile], fragment, {query.x, query.y});
         if constexpr (kHasRemainders<Keys>) {
           const uint2 remainder = queries.remainder(tile, span);
           Keys::Product::accumulate(dots[tile], fragment, {remainder.x, remainder.y});

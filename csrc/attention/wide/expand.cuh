@@ -45,7 +45,10 @@ DEVICE void expand_rows(const Decoder& decoder, TileRows packed, int dim, int ti
       const int span = stored ? (first + start) / Decoder::kSpan : 0;
       uint32_t scales[2];
       UNROLL for (int half = 0; half < 2; ++half) {
-        const uint32_t scale = load_halfword(packed.scored_row(half) + span * Decoder::kSpanBytes);
+        uint32_t scale = load_halfword(packed.scored_row(half) + span * Decoder::kSpanBytes);
+        // An infinite key could pass for a hidden one, so a block that would overflow becomes NaN.
+        if (Decoder::kLargest > 1 && fabsf(from_half(scale)) > kLargestHalf / Decoder::kLargest)
+          scale = 0x7fff;
         scales[half] = stored ? join_halves(scale, scale) : 0;
       }
       // Stores wait until the end, since the compiler cannot move a load past one.

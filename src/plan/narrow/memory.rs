@@ -77,7 +77,8 @@ impl SharedMemory {
         let has_remainders = key.format == Format::Bf16;
         let query_pitch = 2 * shape.key_dim * (1 + usize::from(has_remainders)) + 64;
         let result_pitch = 4 * shape.value_dim + 16;
-        let queries_in_ring = !has_remainders && end + rows * query_pitch > request.shared_bytes;
+        let queries_in_ring =
+            shape.holds_queries && !has_remainders && end + rows * query_pitch > request.shared_bytes;
         let query_rows = if queries_in_ring { ring + layout.teams * slot_bytes } else { end };
         let result_rows = k_table + warps * warp_columns * 8;
         let total =

@@ -44,8 +44,8 @@ impl WidePlan {
     }
 }
 
-/// Whether K and V must become f16 before the tensor cores can take them. That includes bf16 keys unless Q is
-/// bf16 too, since rounding Q to bf16 can cost a real model several percent.
+/// Whether K and V must become f16 before the tensor cores can take them. That includes bf16 keys unless Q and
+/// V are bf16 too, since rounding Q to bf16 can cost a real model several percent.
 pub(crate) fn expanded_sides(problem: &CheckedAttention) -> [bool; 2] {
     let [q, k, v] = [problem.q, problem.k, problem.v].map(|view| view.layout.format);
     [k != Format::F16 && [q, k, v] != [Format::Bf16; 3], !v.is_plain()]
