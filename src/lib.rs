@@ -13,6 +13,8 @@
 //!
 //! The README has a complete program, and `docs/operators.md` the mathematics and the limits.
 
+#![cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports, reason = "GPU plans go unread"))]
+
 mod backend;
 mod capi;
 mod cpu;
@@ -20,11 +22,9 @@ mod cpu;
 mod cuda;
 mod error;
 mod ops;
-#[cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports, reason = "only CUDA reads GPU plans"))]
 mod plan;
 mod runtime;
 mod settings;
-#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA launches kernels"))]
 mod spec;
 mod tensor;
 

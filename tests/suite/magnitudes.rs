@@ -88,7 +88,7 @@ fn set_norms(cache: &mut HostTensor, norm: impl Fn(usize) -> f32) {
     }
 }
 
-/// The wide kernel takes q8_0 values up to 524,000, and past that limit it must give NaN and not a number.
+/// The wide kernel takes q8_0 values up to 520,000, and past that limit it must give NaN and not a number.
 const LARGEST_WIDE_Q8_0_SCALE: f32 = 4092.0;
 
 /// Q is tiny, so the scores are ordinary. Past the wide kernel's limit the result must not be a number.
