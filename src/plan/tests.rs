@@ -170,7 +170,12 @@ fn blocks_stay_within_the_card() {
 #[test]
 fn partial_results_fit_the_workspace() {
     for_each_plan(|_, settings, call, plan, grid| {
-        let runs = call.batch * call.queries * call.kv_heads * call.group * call.dims.1.div_ceil(BLOCK);
+        // The parts of a call run in turn, and reuse the same partial results.
+        let [batch, queries, kv_heads] = match plan.launch {
+            Some((super::Kernel::Wide(wide), _)) => wide.part,
+            _ => [call.batch, call.queries, call.kv_heads],
+        };
+        let runs = batch * queries * kv_heads * call.group * call.dims.1.div_ceil(BLOCK);
         let states = (grid.splits * runs * PARTIAL_STATE_BYTES).next_multiple_of(128);
         let values = grid.splits * runs * BLOCK * size_of::<f32>();
         plan.splits() == grid.splits
