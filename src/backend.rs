@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::ops::{CheckedAttention, CheckedWrite, View};
+use crate::ops::{CheckedAttention, CheckedCopy, CheckedMerge, CheckedShift, CheckedWrite, View};
 use crate::{Plan, Result};
 
 /// An ordered queue of work on one device.
@@ -35,6 +35,15 @@ pub(crate) trait Queue: Send + Sync {
 
     /// The sources have at least one row.
     unsafe fn write(&self, problem: &CheckedWrite) -> Result<()>;
+
+    /// The output has at least one row.
+    unsafe fn merge(&self, problem: &CheckedMerge) -> Result<()>;
+
+    /// There is at least one key, and one head.
+    unsafe fn shift(&self, problem: &CheckedShift) -> Result<()>;
+
+    /// There is at least one batch entry to copy.
+    unsafe fn copy(&self, problem: &CheckedCopy) -> Result<()>;
 }
 
 /// The GPU memory that an address points into.

@@ -6,7 +6,10 @@
 //! 3. Quantise new keys and values into a cache with [`Append`].
 //! 4. Build an [`Attention`] call, size its workspace from its [`Plan`], and run it.
 //!
-//! [`encode`], [`decode`], [`rotate`] and [`unrotate`] convert whole tensors. On a GPU, operators neither
+//! [`Sequences`] gives a call paged caches and ragged batches. [`CopyPages`] forks a sequence, [`Shift`] moves
+//! its keys to other positions, and [`merge`] joins attention over shards of it.
+//!
+//! [`encode`], [`decode`], [`convert`], [`rotate`] and [`unrotate`] convert whole tensors. On a GPU, operators neither
 //! allocate device memory nor wait, so they can be captured in a [`Graph`]. [`Settings`] override the planner.
 //!
 //! Without the default `cuda` feature, the crate needs no toolkit and has the same API, but finds no GPU.
@@ -30,9 +33,9 @@ mod tensor;
 
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-pub use ops::{Append, Attention, RowIndices};
+pub use ops::{Append, Attention, CopyPages, Outputs, Rope, RopeStyle, RowIndices, Sequences, Shift};
 pub use plan::Plan;
-pub use runtime::{Buffer, Device, Graph, Stream, decode, encode, rotate, unrotate};
+pub use runtime::{Buffer, Device, Graph, Stream, convert, decode, encode, merge, rotate, unrotate};
 pub use settings::{MmaKernel, MmaLayout, Path, Settings};
 pub use spec::{Format, limits, status};
 pub use tensor::{Layout, Memory, MemoryMut, Tensor, TensorMut};

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use crate::Plan;
 use crate::backend::Queue;
 use crate::error::{Result, ensure, error};
-use crate::ops::{CheckedAttention, CheckedWrite, View};
+use crate::ops::{CheckedAttention, CheckedCopy, CheckedMerge, CheckedShift, CheckedWrite, View};
 use simd::with_best_simd;
 pub(crate) use threads::threads;
 
@@ -84,5 +84,17 @@ impl Queue for CpuQueue {
         // SAFETY: the caller vouches for the operands.
         unsafe { with_best_simd!(simd => write::write(simd, problem)) };
         Ok(())
+    }
+
+    unsafe fn merge(&self, _problem: &CheckedMerge) -> Result<()> {
+        Err(error!(Unsupported, "merge: it does not run on the CPU yet"))
+    }
+
+    unsafe fn shift(&self, _problem: &CheckedShift) -> Result<()> {
+        Err(error!(Unsupported, "shift: it does not run on the CPU yet"))
+    }
+
+    unsafe fn copy(&self, _problem: &CheckedCopy) -> Result<()> {
+        Err(error!(Unsupported, "copy: it does not run on the CPU yet"))
     }
 }

@@ -9,7 +9,7 @@ use super::memory::{row, row_mut, runs, slice, slice_mut};
 use super::rotation::{rotate, unrotate};
 use super::simd::Simd;
 use super::threads::{for_each_task, threads};
-use crate::ops::{CheckedWrite, Rotation, Rows, Transfer};
+use crate::ops::{CheckedWrite, Indices, Rotation, Rows, Transfer};
 use crate::status::ROW_OUT_OF_RANGE;
 
 /// Runs of 128 values that make a task worth having.
@@ -83,8 +83,10 @@ unsafe fn write_share<S: Simd>(simd: S, problem: &CheckedWrite, transfer: &Trans
         let target = unsafe {
             match &problem.rows {
                 Rows::From(first) => (first + token) as i64,
-                Rows::I32(view) => slice::<i32>(view.address(), entry + 1)[entry].into(),
-                Rows::I64(view) => slice::<i64>(view.address(), entry + 1)[entry],
+                Rows::Listed(Indices { view, index_bytes: 4 }) => {
+                    slice::<i32>(view.address(), entry + 1)[entry].into()
+                }
+                Rows::Listed(Indices { view, .. }) => slice::<i64>(view.address(), entry + 1)[entry],
             }
         };
         if target >= destination.layout.tokens() as i64 {

@@ -1,11 +1,9 @@
 //! The arguments of attention. `docs/operators.md` gives the mathematics.
 
-use std::ops::Range;
-
-use super::View;
+use super::outputs::{check_log_sum_exp, check_status};
+use super::{CheckedAttention, Outputs, Sequences, View};
 use crate::error::{Result, ensure};
 use crate::limits::{DIM_STEP, MAX_EXTENT, MAX_KEY_DIM, MAX_ROWS, MAX_VALUE_DIM};
-use crate::spec::turbo::BLOCK;
 use crate::{Format, Memory, Settings, Tensor};
 
 /// One attention call: `softmax(scale * q . k + mask) . v`, read straight from the cache.
@@ -19,6 +17,7 @@ pub struct Attention<'a> {
     v: Tensor<'a>,
     mask: Option<Tensor<'a>>,
     sinks: Option<Memory<'a>>,
+    sequences: Option<Sequences<'a>>,
     scale: Option<f32>,
     softcap: f32,
     max_bias: f32,
@@ -40,6 +39,7 @@ impl<'a> Attention<'a> {
             v,
             mask: None,
             sinks: None,
+            sequences: None,
             scale: None,
             softcap: 0.0,
             max_bias: 0.0,
@@ -50,6 +50,11 @@ impl<'a> Attention<'a> {
             output_rotated: false,
             settings: None,
         }
+    }
+
+    /// Reads each sequence's length, and if need be its pages and its queries, from memory when the call runs.
+    pub fn sequences(self, sequences: Sequences<'a>) -> Self {
+        Self { sequences: Some(sequences), ..self }
     }
 
     /// Adds an f16 mask `[batch or 1, queries, q heads or 1, keys]` to the scores. Minus infinity hides
@@ -118,12 +123,23 @@ impl<'a> Attention<'a> {
         }
     }
 
+    pub(crate) fn check_outputs(&self, outputs: &Outputs<'_>) -> Result<CheckedAttention> {
+        let problem = self.check(outputs.out.as_tensor())?;
+        let log_sum_exp = (outputs.log_sum_exp.as_ref())
+            .map(|tensor| check_log_sum_exp("log_sum_exp", tensor.as_tensor(), problem.out.layout))
+            .transpose()?;
+        Ok(CheckedAttention { log_sum_exp, status: check_status(&outputs.status)?, ..problem })
+    }
+
     pub(crate) fn check(&self, out: Tensor<'_>) -> Result<CheckedAttention> {
-        let (q, k, v) = (View::plain("q", self.q)?, View::new("k", self.k)?, View::new("v", self.v)?);
+        let cache = if self.is_paged() { View::pool } else { View::new };
+        let (q, k, v) = (View::plain("q", self.q)?, cache("k", self.k)?, cache("v", self.v)?);
         let out = View::plain("out", out)?;
         self.check_shapes(out.layout.shape)?;
         let [_, queries, q_heads, _] = q.layout.shape;
         let [_, keys, _, key_dim] = k.layout.shape;
+        let sequences = self.sequences.map(|sequences| sequences.check(q.layout, k.layout)).transpose()?;
+        let keys = sequences.map_or(keys, |(_, most_keys)| most_keys);
 
         let scale = self.scale.unwrap_or(1.0 / (key_dim as f32).sqrt());
         ensure!(scale.is_finite(), Invalid, "scale: it must be finite, not {scale}");
@@ -146,8 +162,12 @@ impl<'a> Attention<'a> {
             k,
             v,
             out,
-            mask: self.mask.map(|mask| self.check_mask(mask)).transpose()?,
+            mask: self.mask.map(|mask| self.check_mask(mask, keys)).transpose()?,
             sinks: self.sinks.map(|sinks| View::words("sinks", sinks, q_heads)).transpose()?,
+            log_sum_exp: None,
+            status: None,
+            sequences: sequences.map(|(sequences, _)| sequences),
+            keys,
             scale,
             softcap: self.softcap,
             max_bias: self.max_bias,
@@ -155,7 +175,9 @@ impl<'a> Attention<'a> {
             // A window that reaches the first key from the last query hides nothing.
             window: self.window.filter(|&window| (window as i128) < (first_position + queries as i64).into()),
             first_position,
-            all_keys: [0, keys as i64 - 1],
+            queries_are_last: self.first_position.is_none(),
+            call_keys: keys,
+            earlier_keys: 0,
             earlier_heads: 0,
             slope_heads: 1 << q_heads.ilog2(),
             rotate_query: k.layout.format.is_turbo() && !self.query_rotated,
@@ -163,9 +185,14 @@ impl<'a> Attention<'a> {
         })
     }
 
+    fn is_paged(&self) -> bool {
+        self.sequences.is_some_and(|sequences| sequences.is_paged())
+    }
+
     fn check_shapes(&self, out_shape: [usize; 4]) -> Result<()> {
         let (q, k, v) = (self.q.layout, self.k.layout, self.v.layout);
         let [batch, queries, q_heads, q_dim] = q.shape;
+        let caches = self.sequences.map_or(batch, |sequences| sequences.count());
         for (name, cache, most) in [("k", k, MAX_KEY_DIM), ("v", v, MAX_VALUE_DIM)] {
             let dim = cache.dim();
             ensure!(dim > 0 && cache.heads() > 0, Invalid, "{name}: shape {:?} has no values", cache.shape);
@@ -175,9 +202,9 @@ impl<'a> Attention<'a> {
                 "{name}: the head size must be a multiple of {DIM_STEP} up to {most}, not {dim}"
             );
             ensure!(
-                cache.batch() == batch || cache.batch() == 1,
+                cache.batch() == caches || cache.batch() == 1 || self.is_paged(),
                 Invalid,
-                "{name}: its batch must be 1 or q's {batch}, not {}",
+                "{name}: its batch must be 1 or the call's {caches}, not {}",
                 cache.batch()
             );
         }
@@ -185,6 +212,13 @@ impl<'a> Attention<'a> {
             v.shape[1..3] == k.shape[1..3],
             Invalid,
             "v: shape {:?} must have the tokens and heads of k's shape {:?}",
+            v.shape,
+            k.shape
+        );
+        ensure!(
+            !self.is_paged() || v.batch() == k.batch(),
+            Invalid,
+            "v: shape {:?} must have the pages of k's shape {:?}",
             v.shape,
             k.shape
         );
@@ -209,8 +243,8 @@ impl<'a> Attention<'a> {
         Ok(())
     }
 
-    fn check_mask(&self, mut mask: Tensor<'_>) -> Result<View> {
-        let ([batch, queries, heads, _], keys) = (self.q.layout.shape, self.k.layout.tokens());
+    fn check_mask(&self, mut mask: Tensor<'_>, keys: usize) -> Result<View> {
+        let [batch, queries, heads, _] = self.q.layout.shape;
         let (format, shape) = (mask.layout.format, mask.layout.shape);
         ensure!(format == Format::F16, Invalid, "mask: the format must be f16, not {format}");
         ensure!(
@@ -224,96 +258,5 @@ impl<'a> Attention<'a> {
         );
         mask.layout.shape = [shape[0], queries, shape[2], keys];
         View::new("mask", mask)
-    }
-}
-
-/// An attention call whose shapes and options are consistent.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct CheckedAttention {
-    pub q: View,
-    pub k: View,
-    pub v: View,
-    pub out: View,
-    pub mask: Option<View>,
-    pub sinks: Option<View>,
-    pub scale: f32,
-    pub softcap: f32,
-    pub max_bias: f32,
-    pub causal: bool,
-    pub window: Option<usize>,
-    pub first_position: i64,
-    /// The first and last key of the whole call, counted from the first of these.
-    pub all_keys: [i64; 2],
-    /// For ALiBi: the query heads before these, and the largest power of two within all of them.
-    pub earlier_heads: usize,
-    pub slope_heads: usize,
-    pub rotate_query: bool,
-    pub unrotate_output: bool,
-}
-
-impl CheckedAttention {
-    /// Query heads that share one KV head.
-    pub fn group(&self) -> usize {
-        self.q.layout.heads() / self.k.layout.heads()
-    }
-
-    /// Query rows that share one KV head of one batch entry.
-    pub fn columns(&self) -> usize {
-        self.q.layout.tokens() * self.group()
-    }
-
-    /// Values in a row of V as stored, and so in a partial result.
-    pub fn stored_value_dim(&self) -> usize {
-        self.v.layout.format.stored_dim(self.v.layout.dim())
-    }
-
-    /// Runs of 128 values in a row of V.
-    pub fn value_runs(&self) -> usize {
-        self.v.layout.dim().div_ceil(BLOCK)
-    }
-
-    /// The keys from the first that any query sees to the last.
-    pub fn key_span(&self) -> Range<usize> {
-        let start = self.visible_keys(0).start;
-        start..self.visible_keys(self.q.layout.tokens().saturating_sub(1)).end.max(start)
-    }
-
-    /// The call for some batch entries, queries and KV heads.
-    pub fn part(&self, [batch, queries, kv_heads]: [Range<usize>; 3]) -> Self {
-        let q_heads = kv_heads.start * self.group()..kv_heads.end * self.group();
-        let rows = |view: View| view.slice(0, &batch).slice(1, &queries).slice(2, &q_heads);
-        let cache = |view: View| view.slice(0, &batch).slice(2, &kv_heads);
-        Self {
-            q: rows(self.q),
-            k: cache(self.k),
-            v: cache(self.v),
-            out: rows(self.out),
-            mask: self.mask.map(rows),
-            sinks: self.sinks.map(|sinks| sinks.slice(3, &q_heads)),
-            first_position: self.first_position + queries.start as i64,
-            earlier_heads: self.earlier_heads + q_heads.start,
-            ..*self
-        }
-    }
-
-    /// The call over some of the keys.
-    pub fn with_keys(&self, keys: &Range<usize>) -> Self {
-        Self {
-            k: self.k.slice(1, keys),
-            v: self.v.slice(1, keys),
-            mask: self.mask.map(|mask| mask.slice(3, keys)),
-            first_position: self.first_position - keys.start as i64,
-            all_keys: self.all_keys.map(|key| key - keys.start as i64),
-            ..*self
-        }
-    }
-
-    /// The keys that `causal` and `window` leave visible to a query.
-    pub fn visible_keys(&self, query: usize) -> Range<usize> {
-        let keys = self.k.layout.tokens();
-        let after = self.first_position + query as i64 + 1;
-        let clamp = |key: i64| key.clamp(0, keys as i64) as usize;
-        let start = self.window.map_or(0, |window| clamp(after - window as i64));
-        start..if self.causal { clamp(after) } else { keys }
     }
 }

@@ -1,11 +1,28 @@
 //! What each operator takes, and its validation. A back end accepts only the checked types made here.
 
 mod attention;
+mod copy;
+mod indices;
+mod merge;
 mod operands;
+mod outputs;
+mod problem;
+mod sequences;
+mod shift;
 mod write;
 
 pub use attention::Attention;
-pub(crate) use attention::CheckedAttention;
+pub use copy::CopyPages;
+pub(crate) use copy::{CheckedCopy, RowCopy};
+pub(crate) use indices::Indices;
+pub use indices::RowIndices;
+pub(crate) use merge::CheckedMerge;
 pub(crate) use operands::{Operands, View};
-pub use write::{Append, RowIndices};
+pub use outputs::Outputs;
+pub(crate) use problem::CheckedAttention;
+pub(crate) use sequences::CheckedSequences;
+pub use sequences::Sequences;
+pub(crate) use shift::CheckedShift;
+pub use shift::{Rope, RopeStyle, Shift};
+pub use write::Append;
 pub(crate) use write::{CheckedWrite, Rotation, Rows, Transfer, Transform};

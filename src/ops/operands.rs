@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::error::{Result, ensure};
-use crate::limits::MAX_EXTENT;
+use crate::limits::{MAX_EXTENT, MAX_PAGE_SIZE};
 use crate::tensor::Region;
 use crate::{Format, Layout, Memory, Tensor};
 
@@ -15,6 +15,8 @@ pub(crate) struct View {
     pub name: &'static str,
     pub layout: Layout,
     pub region: Region,
+    /// Whether its batch entries are pages, which any sequence may use.
+    pub is_pool: bool,
 }
 
 impl View {
@@ -44,7 +46,7 @@ impl View {
             format.block_values(),
             layout.dim()
         );
-        let view = Self { name, layout, region: tensor.memory.region };
+        let view = Self { name, layout, region: tensor.memory.region, is_pool: false };
         ensure!(
             view.is_aligned(format.alignment()),
             Invalid,
@@ -56,6 +58,18 @@ impl View {
         Ok(view)
     }
 
+    /// A pool of pages.
+    pub fn pool(name: &'static str, tensor: Tensor<'_>) -> Result<Self> {
+        let [pages, page_size, ..] = tensor.layout.shape;
+        ensure!(pages > 0, Invalid, "{name}: a pool must have at least one page");
+        ensure!(
+            page_size.is_power_of_two() && page_size <= MAX_PAGE_SIZE,
+            Unsupported,
+            "{name}: the page size must be a power of two up to {MAX_PAGE_SIZE}, not {page_size}"
+        );
+        Ok(Self { is_pool: true, ..Self::new(name, tensor)? })
+    }
+
     /// A view that must be in f32, f16 or bf16.
     pub fn plain(name: &'static str, tensor: Tensor<'_>) -> Result<Self> {
         let format = tensor.layout.format;
@@ -65,11 +79,14 @@ impl View {
 
     /// `count` adjacent words of four bytes.
     pub fn words(name: &'static str, memory: Memory<'_>, count: usize) -> Result<Self> {
-        let view = Self {
-            name,
-            layout: Layout { format: Format::F32, shape: [1, 1, 1, count], strides: [0; 3] },
-            region: memory.region,
-        };
+        Self::word_rows(name, memory, 1, count)
+    }
+
+    /// Packed rows of such words, one in each batch entry.
+    pub fn word_rows(name: &'static str, memory: Memory<'_>, rows: usize, width: usize) -> Result<Self> {
+        let strides = [if rows > 1 { 4 * width } else { 0 }, 0, 0];
+        let layout = Layout { format: Format::F32, shape: [rows, 1, 1, width], strides };
+        let view = Self { name, layout, region: memory.region, is_pool: false };
         view.require_alignment(4)?;
         Ok(view)
     }

@@ -1,22 +1,11 @@
-//! The arguments of the operators that rewrite rows one by one: append, encode, decode and the rotations.
+//! The arguments of the operators that rewrite rows one by one: append, the conversions and the rotations.
 
-use super::View;
+use super::outputs::check_status;
+use super::{Indices, RowIndices, View};
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_ROW_VALUES, MAX_ROWS};
 use crate::spec::turbo::BLOCK;
-use crate::{Format, Memory, MemoryMut, Tensor, TensorMut};
-
-/// The cache row of each new token, as a packed `[batch, tokens]` array beside the cache.
-///
-/// A negative index skips the token. One past the cache's end does too, and sets
-/// [`ROW_OUT_OF_RANGE`](crate::status::ROW_OUT_OF_RANGE). A row that is named twice gets unspecified bytes.
-#[derive(Clone, Copy, Debug)]
-pub enum RowIndices<'a> {
-    /// 32-bit signed indices.
-    I32(Memory<'a>),
-    /// 64-bit signed indices.
-    I64(Memory<'a>),
-}
+use crate::{Format, MemoryMut, Tensor, TensorMut};
 
 /// Quantises new rows into a cache: K and V in one launch, or one of them alone.
 #[derive(Debug)]
@@ -26,6 +15,7 @@ pub struct Append<'a> {
     values: Option<(Tensor<'a>, TensorMut<'a>)>,
     first_row: usize,
     indices: Option<RowIndices<'a>>,
+    is_paged: bool,
     status: Option<MemoryMut<'a>>,
 }
 
@@ -33,12 +23,18 @@ impl<'a> Append<'a> {
     /// Writes `k`, `[batch, tokens, heads, dim]` in f32, f16 or bf16, into `k_cache`,
     /// `[batch, capacity, heads, dim]` in any format, from row `first_row` on.
     pub fn at(first_row: usize, k: Tensor<'a>, k_cache: TensorMut<'a>) -> Self {
-        Self { keys: (k, k_cache), values: None, first_row, indices: None, status: None }
+        Self { keys: (k, k_cache), values: None, first_row, indices: None, is_paged: false, status: None }
     }
 
-    /// The same, into rows that are read from memory when the operator runs, as a replayed graph needs.
+    /// The same, into `[batch, tokens]` rows that are read from memory when the operator runs, as a replayed
+    /// graph needs.
     pub fn scatter(rows: RowIndices<'a>, k: Tensor<'a>, k_cache: TensorMut<'a>) -> Self {
         Self { indices: Some(rows), ..Self::at(0, k, k_cache) }
+    }
+
+    /// The same, into a pool `[pages, page size, heads, dim]`. A token's slot is `page * page size + place`.
+    pub fn paged(slots: RowIndices<'a>, k: Tensor<'a>, k_pool: TensorMut<'a>) -> Self {
+        Self { is_paged: true, ..Self::scatter(slots, k, k_pool) }
     }
 
     /// Also writes `v` into the same rows of `v_cache`.
@@ -55,39 +51,41 @@ impl<'a> Append<'a> {
         let first = self.check_side(["k", "k_cache"], &self.keys)?;
         let second = self.values.as_ref().map(|side| self.check_side(["v", "v_cache"], side)).transpose()?;
         let [batch, tokens, ..] = first.source.layout.shape;
-        if let Some(Transfer { source, .. }) = second {
+        if let Some(Transfer { source, destination, .. }) = second {
             let shape = source.layout.shape;
             ensure!(
                 shape[..2] == [batch, tokens],
                 Invalid,
                 "v: shape {shape:?} must have k's batch of {batch} and its {tokens} tokens"
             );
+            let (pool, k_pool) = (destination.layout.shape, first.destination.layout.shape);
+            ensure!(
+                !self.is_paged || pool[..2] == k_pool[..2],
+                Invalid,
+                "v_cache: shape {pool:?} must have the pages and page size of k_cache's shape {k_pool:?}"
+            );
         }
-        let rows = match self.indices {
-            None => Rows::From(self.first_row),
-            Some(RowIndices::I32(memory)) => Rows::I32(View::words("rows", memory, batch * tokens)?),
-            Some(RowIndices::I64(memory)) => {
-                let view = View::words("rows", memory, 2 * batch * tokens)?;
-                view.require_alignment(8)?;
-                Rows::I64(view)
-            }
-        };
+        let name = if self.is_paged { "slots" } else { "rows" };
+        let indices = self.indices.map(|indices| indices.check(name, batch * tokens)).transpose()?;
+        let rows = indices.map_or(Rows::From(self.first_row), Rows::Listed);
         Ok(CheckedWrite { first, second, rows, saturate: true, status: check_status(&self.status)? })
     }
 
     fn check_side(&self, names: [&'static str; 2], side: &(Tensor<'_>, TensorMut<'_>)) -> Result<Transfer> {
         let ([name, cache_name], (new, cache)) = (names, side);
+        let check_cache = if self.is_paged { View::pool } else { View::new };
         let transfer = Transfer::new(
             View::plain(name, *new)?,
-            View::new(cache_name, cache.as_tensor())?,
+            check_cache(cache_name, cache.as_tensor())?,
             Rotation::None,
         )?;
         let (new, cache, first_row) = (new.layout, transfer.destination.layout, self.first_row);
         ensure!(
-            new.with_tokens(cache.tokens()).shape == cache.shape,
+            new.shape[2..] == cache.shape[2..] && (self.is_paged || new.batch() == cache.batch()),
             Invalid,
-            "{name}: shape {:?} must have the batch, heads and head size of {cache_name}'s shape {:?}",
+            "{name}: shape {:?} must have the {}heads and head size of {cache_name}'s shape {:?}",
             new.shape,
+            if self.is_paged { "" } else { "batch, " },
             cache.shape
         );
         ensure!(
@@ -105,14 +103,20 @@ impl<'a> Append<'a> {
 pub(crate) enum Transform<'a> {
     Encode { status: Option<MemoryMut<'a>> },
     Decode,
+    Convert { status: Option<MemoryMut<'a>> },
     Rotate,
     Unrotate,
 }
 
 impl Transform<'_> {
     pub fn check(&self, source: Tensor<'_>, destination: &TensorMut<'_>) -> Result<CheckedWrite> {
-        let check_source = if matches!(self, Self::Decode) { View::new } else { View::plain };
-        let check_destination = if matches!(self, Self::Encode { .. }) { View::new } else { View::plain };
+        let decodes = matches!(self, Self::Decode | Self::Convert { .. });
+        let (encodes, status) = match self {
+            Self::Encode { status } | Self::Convert { status } => (true, check_status(status)?),
+            _ => (false, None),
+        };
+        let check_source = if decodes { View::new } else { View::plain };
+        let check_destination = if encodes { View::new } else { View::plain };
         let source = check_source("source", source)?;
         let destination = check_destination("destination", destination.as_tensor())?;
 
@@ -127,7 +131,7 @@ impl Transform<'_> {
                 to[3] = padded(destination);
                 (Rotation::Inverse, " once its head is padded to a multiple of 128")
             }
-            Self::Decode if source.layout.format.is_turbo() => (Rotation::Inverse, ""),
+            _ if source.layout.format.is_turbo() => (Rotation::Inverse, ""),
             _ => (Rotation::None, ""),
         };
         ensure!(
@@ -137,19 +141,14 @@ impl Transform<'_> {
             destination.layout.shape,
             source.layout.shape
         );
-        let status = if let Self::Encode { status } = self { check_status(status)? } else { None };
         Ok(CheckedWrite {
             first: Transfer::new(source, destination, rotation)?,
             second: None,
             rows: Rows::From(0),
-            saturate: matches!(self, Self::Encode { .. }),
+            saturate: encodes,
             status,
         })
     }
-}
-
-fn check_status(status: &Option<MemoryMut<'_>>) -> Result<Option<View>> {
-    status.as_ref().map(|status| View::words("status", status.as_memory(), 1)).transpose()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,7 +159,8 @@ pub(crate) enum Rotation {
 }
 
 /// Takes each run of 128 values of a source row as stored (zeros past its end), applies `rotation`, and
-/// encodes the values that the destination has room for. A turbo encoder does its own rotation.
+/// encodes the destination's head size of values. A turbo encoder pads them with zeros, and does its own
+/// rotation.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Transfer {
     pub source: View,
@@ -195,12 +195,11 @@ impl Transfer {
     }
 }
 
-/// Which destination token each source token goes to.
+/// Which destination token each source token goes to. In a pool, tokens are counted through all the pages.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Rows {
     From(usize),
-    I32(View),
-    I64(View),
+    Listed(Indices),
 }
 
 /// One or two transfers with the same batch and tokens, whose shapes are consistent.
@@ -219,7 +218,7 @@ impl CheckedWrite {
     pub fn indices(&self) -> Option<&View> {
         match &self.rows {
             Rows::From(_) => None,
-            Rows::I32(view) | Rows::I64(view) => Some(view),
+            Rows::Listed(indices) => Some(&indices.view),
         }
     }
 }

@@ -36,8 +36,7 @@ impl Room {
         let partial_limit = limit / 3;
         let most_rows =
             allowance.partial_rows.min(partial_limit.saturating_sub(2 * ALIGNMENT) / allowance.row_bytes);
-        let splits =
-            problem.k.layout.tokens().div_ceil(LEAST_SPLIT_KEYS).min(allowance.splits).min(MAX_SPLITS);
+        let splits = problem.keys.div_ceil(LEAST_SPLIT_KEYS).min(allowance.splits).min(MAX_SPLITS);
         let chosen_rows = if splits > 1 { (rows * splits).min(most_rows) } else { 0 };
         let forced_rows = settings.splits.filter(|&splits| splits > 1).map_or(0, |splits| rows * splits);
         let partial_rows = chosen_rows.max(forced_rows);

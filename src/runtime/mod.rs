@@ -9,5 +9,5 @@ mod stream;
 pub use buffer::Buffer;
 pub use device::Device;
 pub use graph::Graph;
-pub use operators::{decode, encode, rotate, unrotate};
+pub use operators::{convert, decode, encode, merge, rotate, unrotate};
 pub use stream::Stream;

@@ -22,6 +22,8 @@ pub mod limits {
     pub const MAX_ROWS: usize = 1 << 28;
     /// Most values in one row of such a tensor.
     pub const MAX_ROW_VALUES: usize = 1 << 28;
+    /// Most tokens in a page, whose size is a power of two.
+    pub const MAX_PAGE_SIZE: usize = 256;
     /// Most parts that the settings can force the keys to be split into.
     pub const MAX_SPLITS: usize = 1024;
 }
@@ -32,6 +34,11 @@ pub mod status {
     pub const SATURATED: u32 = 1;
     /// A source row held a NaN or an infinity. It is stored as not finite, for the queries that see it.
     pub const NON_FINITE: u32 = 2;
-    /// A row index was past the cache's end. That row was not written.
+    /// A row index or a slot was past the cache's end. That row was not written.
     pub const ROW_OUT_OF_RANGE: u32 = 4;
+    /// A page number was outside the pool. Queries that see that page gave NaN, or it was not copied.
+    pub const PAGE_OUT_OF_RANGE: u32 = 8;
+    /// A sequence's length was negative or past its room, and its queries gave NaN. Or the starts of ragged
+    /// queries descended or left Q, and all of them did.
+    pub const LENGTH_OUT_OF_RANGE: u32 = 16;
 }
