@@ -20,21 +20,53 @@ typedef struct {
   int32_t format, dim;
   /** Whether plain rows are whole groups of four values, each aligned to its size. */
   int32_t aligned_quads;
+  /** In a pool, whose batch entries are pages, the page size less one. Otherwise -1. */
+  int32_t page_mask;
 } RowTensor;
 
+/** Signed indices of `index_bytes` each. */
 typedef struct {
-  RowTensor q, k, v, out, mask;
+  const void* data;
+  int32_t index_bytes;
+} IndexList;
+
+typedef struct {
+  /** Null if every sequence has `call_keys`, and if no tensor is paged. */
+  const int32_t *lengths, *pages;
+  uint32_t* status;
+  int32_t table_width, page_shift;
+  uint32_t last_page;
+  /** The most keys in the whole call, those before this launch's, and the most in this launch. */
+  int32_t call_keys, earlier_keys, launch_keys;
+  /** Whether positions move with a sequence's length. */
+  int32_t queries_are_last;
+} SequenceTables;
+
+/** The columns and the split that a block serves, or a token whose splits must be merged. */
+typedef struct __attribute__((aligned(16))) {
+  int32_t batch, length, first_position;
+  int32_t first_column, columns;
+  int32_t split, splits;
+  uint32_t first_partial;
+} WorkItem;
+
+typedef struct {
+  RowTensor q, k, v, out, mask, log_sum_exp;
+  SequenceTables sequences;
+  /** If not null, it replaces all of a block's index but the head block. */
+  const WorkItem* items;
   const float* sinks;
   /** The workspace, with entries for each column; unused if a column has only one. */
   void *partial_values, *partial_states;
   /** Runs of 128 values in a row of V. */
   int32_t value_runs;
-  int32_t keys;
   /** Query rows that share a KV head: queries times `group`. */
   Divisor columns;
   Divisor kv_heads, group, splits;
   /** The workspace's entries for a column, and this launch's first. Other launches may fill the rest. */
   int32_t entries, first_entry;
+  /** Its entries for all the runs of a batch entry. */
+  uint32_t batch_partials;
   /** A block's index counts head blocks first, then column blocks, splits and batch entries. */
   Divisor column_blocks, head_blocks;
   float scale, softcap;
@@ -43,13 +75,42 @@ typedef struct {
   float slope_step;
   /** Query heads before this launch's first. */
   int32_t earlier_heads;
-  /** Query i sees the keys from `i + visible_start` up to, but not including, `i + visible_end`. */
-  int32_t visible_start, visible_end;
-  /** The first query's position, and the ends of all the call's keys, of which this launch may have a part.
-   */
-  int32_t first_position, first_key, last_key;
+  /** The first query's position among this launch's keys, in a sequence that has all the call's. */
+  int32_t first_position;
+  /** The largest `int32_t` for no window. `least_end` is 0 for causal attention, and otherwise that too. */
+  int32_t window, least_end;
   int32_t rotate_query, unrotate_output;
 } AttentionParams;
+
+typedef struct {
+  SequenceTables sequences;
+  /** Null if each sequence has all the tokens of its own batch entry. */
+  const int32_t* query_starts;
+  WorkItem *items, *merges;
+  int32_t count, item_room, merge_room;
+  /** Columns times splits whose partial results fit, and the runs that a column has over all KV heads. */
+  int32_t partial_room, column_runs;
+  /** Q's tokens in the whole call, those before this launch's, and those in it. */
+  int32_t call_tokens, earlier_tokens, tokens;
+  /** Sequences with other numbers of queries are left to other launches. */
+  int32_t least_queries, most_queries;
+  int32_t first_position;
+  /** A sequence sees at most this many keys more than it has queries. */
+  int32_t window;
+  Divisor group, block_columns;
+  /** Blocks for each item, and how many the GPU runs at once. */
+  int32_t head_blocks, resident_blocks;
+  /** In keys: the bounds on a split, and what starting and ending a block costs. */
+  int32_t shortest_split, longest_split, overhead_keys;
+  /** Zero to choose. */
+  int32_t forced_splits;
+} ListParams;
+
+typedef struct {
+  RowTensor parts, part_log_sum_exps, out, log_sum_exp;
+  Divisor tokens, heads;
+  int32_t batch, rows, part_count;
+} MergeParams;
 
 /** Where one side (K or V) of a key tile goes in a slot of shared memory. */
 typedef struct {
@@ -125,7 +186,8 @@ typedef enum { kRotateNone, kRotateForward, kRotateInverse } RunRotation;
 typedef struct {
   RowTensor source, destination;
   Divisor runs_per_row, heads;
-  int32_t runs, capacity;
+  int32_t runs;
+  int64_t capacity;
   /** The destination's sizes, and whether its runs are whole 16-byte words. */
   int32_t run_bytes, row_bytes, aligned_runs;
   RunRotation rotation;
@@ -135,11 +197,46 @@ typedef struct {
 typedef struct {
   WriteSide sides[2];
   Divisor tokens;
-  /** Destination rows, of `index_bytes` each; null means `first_row` onwards. */
-  const void* indices;
-  int32_t index_bytes, first_row, saturate;
+  /** Destination rows; null means `first_row` onwards. */
+  IndexList indices;
+  int32_t first_row, saturate;
   uint32_t* status;
+  /** For a slab: the source's lengths and pages, and how many of a sequence's last keys are wanted. */
+  SequenceTables sequences;
+  int32_t reach;
 } WriteParams;
+
+typedef struct {
+  RowTensor cache;
+  IndexList slots;
+  const int32_t* offsets;
+  const float* frequencies;
+  uint32_t* status;
+  int64_t capacity;
+  uint32_t tokens;
+  /** Keys times heads, and how many of those rows a block takes. */
+  int32_t rows, block_rows;
+  /** `runs` counts those of a row that have a rotary value, from `first_run` on. */
+  Divisor heads, runs;
+  int32_t first_run, start, pairs, interleaved;
+  /** The bytes of a row that are written, and whether they are whole 16-byte words in each run. */
+  int32_t run_bytes, first_byte, end_byte, aligned_words;
+} ShiftParams;
+
+typedef struct {
+  RowTensor source, destination;
+  int64_t row_bytes;
+  Divisor row_pieces, heads, tokens;
+  int32_t pieces, aligned_words;
+} CopySide;
+
+typedef struct {
+  CopySide sides[2];
+  /** Source and destination batch entries; null means that each goes to its own place. */
+  const int32_t* pairs;
+  int32_t pages;
+  uint32_t* status;
+} CopyParams;
 
 typedef struct {
   const void* words[2];
@@ -164,7 +261,11 @@ typedef struct {
 
 const void* turbo_fattn_merge_f32_kernel(void);
 const void* turbo_fattn_merge_f16_kernel(void);
+const void* turbo_fattn_merge_outputs_kernel(void);
+const void* turbo_fattn_list_kernel(void);
 const void* turbo_fattn_write_kernel(void);
+const void* turbo_fattn_shift_kernel(void);
+const void* turbo_fattn_copy_kernel(void);
 const void* turbo_fattn_read_kernel(void);
 
 const char* turbo_fattn_error_text(int32_t error);

@@ -37,18 +37,23 @@ struct Segment {
   }
 };
 
-// What one copy has in common over all tiles. Sixteen token strides are whole words, so that includes its
-// misalignment.
+// What one copy has in common over all tiles. Sixteen token strides are whole words, and the planner sees to
+// it that pages are too, so that includes its misalignment.
 struct alignas(16) CopyPattern {
   const char* source;
-  int64_t token_stride;
+  int64_t token_stride, page_stride;
   const char* end;
   int destination, length;
   // The token that it starts at, and how much shorter it is for each key that a tile lacks.
   int token, bytes_per_key;
 
-  DEVICE Segment segment(int slot, int first_key, int keys) const {
-    const char* start = source + first_key * token_stride;
+  // `place` is the tile's first key, counted from the start of a page. Without pages, `page` is zero.
+  DEVICE const char* source_in(uint32_t page, uint32_t place) const {
+    return source + page * page_stride + place * token_stride;
+  }
+
+  DEVICE Segment segment(int slot, uint32_t page, uint32_t place, int keys) const {
+    const char* start = source_in(page, place);
     const int bytes = token < keys ? length - (kTileKeys - keys) * bytes_per_key : 0;
     const int words = (bytes + 15) & ~15;
     const bool fits = start + words <= end || bytes == 0;
@@ -63,14 +68,17 @@ struct TileSource {
   const TileSide& side;
   const BlockWork& work;
 
-  DEVICE const char* first_row() const { return row_at(tensor, work.batch, 0, work.first_head); }
+  DEVICE const char* first_row() const {
+    return row_at(tensor, is_pool(tensor) ? 0 : work.batch, 0, work.first_head);
+  }
 
   DEVICE CopyPattern pattern(int copy) const {
-    const char* start = first_row() + copy * tensor.token_stride;
+    const char* start = first_row() + (copy & tensor.page_mask) * tensor.token_stride;
     const int skew = misalignment(start), bytes_per_key = side.copies == 1 ? side.pitch : 0;
     const int row = (work.heads - 1) * static_cast<int>(tensor.head_stride) + side.row_bytes;
     return {start - skew,
             tensor.token_stride,
+            tensor.batch_stride,
             side.end,
             side.offset + misalignment(first_row()) + copy * side.pitch - skew,
             skew + (kTileKeys - 1) * bytes_per_key + row,

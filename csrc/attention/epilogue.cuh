@@ -9,13 +9,19 @@ namespace turbo_fattn {
 // `result` covers every key. This lane's values start at `first`, and go to `address`. The whole warp must
 // call, and a lane with nothing to write passes a `first` past the row's end.
 template <int kCount, int kAdjacent>
-DEVICE void write_output(const AttentionParams& params, const QueryRow& row, char* address, int first,
-                         Partial<kCount, kAdjacent> result) {
+DEVICE void write_output(const AttentionParams& params, const Sequence& sequence, const QueryRow& row,
+                         char* address, int first, Partial<kCount, kAdjacent> result) {
   float total = result.softmax.sum, factor = 1;
-  if (params.sinks) {
-    const float sink = sink_score(params, row);
-    factor = result.softmax.raise_to(sink);
-    total = result.softmax.sum + result.softmax.weight(sink);
+  if (params.sinks || params.log_sum_exp.data) {
+    const float bias = spared_bias(params, sequence, row);
+    const float sink = params.sinks ? params.sinks[row.head] : -INFINITY, score = fmaf(sink, kLog2E, bias);
+    const bool is_empty = total == 0;
+    factor = result.softmax.raise_to(score);
+    total = result.softmax.sum + result.softmax.weight(score);
+    if (params.log_sum_exp.data && first == 0) {
+      *reinterpret_cast<float*>(row.in(params.log_sum_exp, 0)) =
+          is_empty ? sink : (result.softmax.reference - bias + fast_log2(total)) * (1 / kLog2E);
+    }
   }
   if (params.unrotate_output) unrotate<kCount, kAdjacent>(result.values);
   factor = total == 0 ? 0 : __fdividef(factor, total);
@@ -24,7 +30,8 @@ DEVICE void write_output(const AttentionParams& params, const QueryRow& row, cha
   store_plain<kAdjacent>(params.out, address, first, result.values);
 }
 
-// The workspace is indexed by [column][run][entry]. The paths that work in f16 store f16 values.
+// The workspace is indexed by [sequence][column][KV head][run][entry]. The paths that work in f16 store f16
+// values.
 template <Format kStored>
 struct RunPartials {
   static constexpr int kValueBytes = FormatSpec<kStored>::kBlockBytes, kRunBytes = kRun * kValueBytes;
@@ -33,10 +40,11 @@ struct RunPartials {
   float4* states;
   char* values;
 
-  DEVICE RunPartials(const AttentionParams& params, const Column& column, int first, int entry) {
-    const int head = column.batch * params.kv_heads.value + column.kv_head;
-    const uint32_t run = (head * params.columns.value + column.index) * params.value_runs + first / kRun;
-    const size_t index = size_t{run} * params.entries + entry;
+  DEVICE RunPartials(const AttentionParams& params, const Sequence& sequence, const Column& column, int first,
+                     int entry) {
+    const uint32_t run =
+        (column.index * params.kv_heads.value + column.kv_head) * params.value_runs + first / kRun;
+    const size_t index = sequence.first_partial + run * sequence.entries + entry;
     states = static_cast<float4*>(params.partial_states) + index;
     values = static_cast<char*>(params.partial_values) + index * kRunBytes + first % kRun * kValueBytes;
   }
@@ -58,13 +66,13 @@ DEVICE void gather_pairs(uint32_t (&pairs)[kCount]) {
 
 // `result` has a column's values from `first` on, over the keys of one split. The whole warp must call.
 template <Format kStored, int kCount, int kAdjacent>
-DEVICE void write_result(const AttentionParams& params, const Column& column, int first, int entry,
-                         const Partial<kCount, kAdjacent>& result, bool live = true) {
-  if (params.entries == 1) {
+DEVICE void write_result(const AttentionParams& params, const BlockWork& work, const Column& column,
+                         int first, const Partial<kCount, kAdjacent>& result, bool live = true) {
+  if (work.entries == 1) {
     const QueryRow row = column.row(params);
-    return write_output(params, row, row.in(params.out, first), live ? first : params.out.dim, result);
+    return write_output(params, work, row, row.in(params.out, first), live ? first : params.out.dim, result);
   }
-  const RunPartials<kStored> partials(params, column, first, entry);
+  const RunPartials<kStored> partials(params, work, column, first, work.entry);
   const auto& x = result.values;
   float unit = 1;
   if constexpr (kStored == kF32) {

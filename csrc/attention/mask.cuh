@@ -20,8 +20,9 @@ DEVICE float cap_score(const AttentionParams& params, float score) {
 constexpr uint16_t kHiddenEntry = 0xfc00;
 
 // ALiBi counts distances from the key nearest to the query, so that a distant query keeps its precision.
-DEVICE int nearest_position(const AttentionParams& params, int query) {
-  return min(max(params.first_position + query, params.first_key), params.last_key);
+DEVICE int nearest_position(const AttentionParams& params, const Sequence& sequence, int query) {
+  const int first_key = -params.sequences.earlier_keys;
+  return min(max(sequence.first_position + query, first_key), first_key + sequence.length - 1);
 }
 
 DEVICE float alibi_slope(const AttentionParams& params, int launch_head) {
@@ -29,21 +30,20 @@ DEVICE float alibi_slope(const AttentionParams& params, int launch_head) {
   return kLog2E * fast_exp2(params.slope_step * (head < power ? 2 * (head + 1) : 2 * (head - power) + 1));
 }
 
-// The row's sink as a score. It gains the bias that its keys were spared.
-DEVICE float sink_score(const AttentionParams& params, const QueryRow& row) {
-  const float sink = params.sinks[row.head] * kLog2E;
-  if (params.mask.data || params.slope_step == 0) return sink;
-  const float distance = __sad(params.first_position + row.query, nearest_position(params, row.query), 0);
-  return fmaf(alibi_slope(params, row.head), distance, sink);
+// What that raises each of the row's scores by.
+DEVICE float spared_bias(const AttentionParams& params, const Sequence& sequence, const QueryRow& row) {
+  if (params.mask.data || params.slope_step == 0) return 0;
+  const int position = sequence.first_position + row.query;
+  return alibi_slope(params, row.head) * __sad(position, nearest_position(params, sequence, row.query), 0);
 }
 
 // What one query row adds to its scores.
 class RowMask {
  public:
-  DEVICE RowMask(const AttentionParams& params, const QueryRow& row)
-      : visible_(visible_keys(params, row.query)),
+  DEVICE RowMask(const AttentionParams& params, const Sequence& sequence, const QueryRow& row)
+      : visible_(sequence.visible_keys(params, row.query)),
         entries_(params.mask.data ? row_at(params.mask, row.batch, row.query, row.head) : nullptr),
-        position_(nearest_position(params, row.query)) {
+        position_(nearest_position(params, sequence, row.query)) {
     slope_ = entries_ || params.slope_step != 0 ? alibi_slope(params, row.head) : 0;
   }
 

@@ -32,13 +32,26 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
   __shared__ float4 warp_values[kMergeWarps][32];
   allow_next_kernel();
 
+  // The main kernel let this one start only after its own wait, so the lengths and the list are final.
   Column column = {static_cast<int>(blockIdx.x)};
-  column.index = take_coordinate(column.batch, params.columns);
-  column.kv_head = take_coordinate(column.batch, params.kv_heads);
+  Sequence sequence;
+  if (params.items) {
+    column.index = take_coordinate(column.batch, params.group);
+    column.kv_head = take_coordinate(column.batch, params.kv_heads);
+    const WorkItem item = params.items[column.batch];
+    // One block must outlast the main kernel, since the next waits only for this one.
+    if (item.columns == 0) return blockIdx.x == 0 ? await_previous_kernel() : void();
+    column.batch = item.batch, column.index += item.first_column;
+    sequence.take(item);
+  } else {
+    column.index = take_coordinate(column.batch, params.columns);
+    column.kv_head = take_coordinate(column.batch, params.kv_heads);
+    sequence.read(params, column.batch);
+  }
   const int warp = warp_index(), warps = warp_count(), lane = lane_index();
-  const int share = (params.entries + warps - 1) / warps, first = blockIdx.y * kRun + 4 * lane;
-  int count = min(share, params.entries - warp * share);
-  RunPartials<kStored> partials(params, column, first, warp * share);
+  const int share = (sequence.entries + warps - 1) / warps, first = blockIdx.y * kRun + 4 * lane;
+  int count = min(share, sequence.entries - warp * share);
+  RunPartials<kStored> partials(params, sequence, column, first, warp * share);
   const QueryRow row = column.row(params);
   char* quad = row.in(params.out, first);
   pin(count), pin(partials.states), pin(partials.values), pin(quad);
@@ -59,7 +72,7 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
         kMergeWarps, [&](int part) { return warp_states[part]; },
         [&](int part, int) { return warp_values[part][lane]; });
   }
-  write_output(params, row, quad, first, result);
+  write_output(params, sequence, row, quad, first, result);
 }
 
 }  // namespace turbo_fattn

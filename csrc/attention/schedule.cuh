@@ -17,11 +17,16 @@ class TileSchedule {
   DEVICE TileSchedule(const AttentionParams& attention, const TileLists& lists, const BlockWork& work,
                       int team)
       : attention_(attention), lists_(lists), work_(work), team_(team) {
-    const bool distance_bias = attention.slope_step != 0 && !attention.mask.data;
-    unmasked_ = {visible_keys(attention, work.last_query).start,
-                 distance_bias ? 0 : visible_keys(attention, work.first_query).end};
-    turns_ = divide(work.tiles - team + lists.teams.value - 1, lists.teams);
-    listed_ = noted_turns_ = min(turns_, lists.noted_turns);
+    count_turns();
+  }
+
+  // Must be repeated if the block's keys change.
+  DEVICE void count_turns() {
+    const bool distance_bias = attention_.slope_step != 0 && !attention_.mask.data;
+    unmasked_ = {work_.visible_keys(attention_, work_.last_query).start,
+                 distance_bias ? 0 : work_.visible_keys(attention_, work_.first_query).end};
+    turns_ = divide(work_.tiles - team_ + lists_.teams.value - 1, lists_.teams);
+    listed_ = noted_turns_ = min(turns_, lists_.noted_turns);
   }
 
   // Also finds this thread's first piece of the mask, and has it brought near.
@@ -39,7 +44,7 @@ class TileSchedule {
     query_ = work_.first_query + (thread >> piece_bits_);
     if (query_ > work_.last_query) piece_ = pieces_;
     entries_ = row_at(attention_.mask, work_.batch, query_, work_.first_head * attention_.group.value);
-    if (piece_ < pieces_ && first_key_of(piece_) < attention_.keys)
+    if (piece_ < pieces_ && first_key_of(piece_) < work_.keys)
       prefetch(entries_ + 2 * int64_t{first_key_of(piece_)});
     pin(piece_), pin(entries_);
   }
@@ -52,8 +57,7 @@ class TileSchedule {
     bool hidden = false;
 #pragma unroll 1
     for (int piece = piece_; piece < pieces_; piece += 1 << piece_bits_) {
-      const int key = first_key_of(piece), keys = min(kTileKeys, attention_.keys - key),
-                tile = piece / kPieces;
+      const int key = first_key_of(piece), keys = min(kTileKeys, work_.keys - key), tile = piece / kPieces;
       if (kPieces > 1 && keys <= 0) continue;
       uint32_t summary = 0;
       const char* entries = entries_ + 2 * int64_t{key};

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/epilogue.cuh"
+#include "attention/faults.cuh"
 #include "attention/mask.cuh"
 #include "kv/decode.cuh"
 #include "ptx/async.cuh"
@@ -38,27 +39,37 @@ struct VecMemory {
 template <Format kFormat>
 class VecRows {
  public:
-  DEVICE VecRows(const RowTensor& tensor, const BlockWork& work, int keys)
-      : rows_(row_at(tensor, work.batch, 0, work.first_head)),
-        stride_(tensor.token_stride),
-        dim_(tensor.dim),
-        last_key_(keys - 1) {}
+  DEVICE VecRows(const AttentionParams& params, const RowTensor& tensor, const BlockWork& work)
+      : tensor_(tensor),
+        pages_(work.pages(params)),
+        rows_(row_at(tensor, is_pool(tensor) ? 0 : work.batch, 0, work.first_head)),
+        last_key_(work.keys - 1) {}
 
   // Keys past the end repeat the last one, and values past the row's end are zero.
   DEVICE void decode(Quad (&tile)[kVecKeys], int first_key, int run) const {
     const int first = run * kRun + 4 * lane_index();
-    const bool stored = kIsTurbo<kFormat> || first < dim_;
+    const bool stored = kIsTurbo<kFormat> || first < tensor_.dim;
+    const char* rows[kVecKeys];
     UNROLL for (int key = 0; key < kVecKeys; ++key) {
-      const char* row = rows_ + min(first_key + key, last_key_) * stride_;
-      decode_quad<kFormat>(tile[key], row, stored ? first : 0, centroids_);
+      rows[key] =
+          rows_ + uint32_t(min(first_key + key, last_key_) & tensor_.page_mask) * tensor_.token_stride;
+    }
+    if (is_pool(tensor_)) {
+      UNROLL for (int key = 0; key < kVecKeys; ++key) {
+        rows[key] += pages_.batch_entry(tensor_, min(first_key + key, last_key_)) * tensor_.batch_stride;
+      }
+    }
+    UNROLL for (int key = 0; key < kVecKeys; ++key) {
+      decode_quad<kFormat>(tile[key], rows[key], stored ? first : 0, centroids_);
       UNROLL for (float& value : tile[key]) value = stored ? value : 0;
     }
   }
 
  private:
+  const RowTensor& tensor_;
+  const Pages pages_;
   const char* rows_;
-  int64_t stride_;
-  int dim_, last_key_;
+  int last_key_;
   LaneCentroids<kFormat> centroids_;
 };
 
@@ -124,6 +135,7 @@ DEVICE void vec_accumulate(const VecRows<kFormat>& values, const VecMemory& memo
 template <Format kKey, Format kValue>
 __global__ void __maxnreg__(128) attend_vec(const __grid_constant__ AttentionParams params) {
   const BlockWork work(params, 1, kVecColumns, kVecKeys);
+  if (work.columns == 0) return;
   const VecMemory memory{(params.k.dim + kRun - 1) / kRun, params.value_runs};
   const int warp = warp_index(), warps = warp_count(), lane = lane_index();
   // Columns past the end repeat the last one and are not written.
@@ -135,6 +147,7 @@ __global__ void __maxnreg__(128) attend_vec(const __grid_constant__ AttentionPar
   }
   await_previous_kernel();
   allow_next_kernel();
+  const FaultCheck<kVecKeys> faults(params, work);
 
   for (int item = warp; item < memory.key_runs * kVecColumns; item += warps) {
     const int run = item / kVecColumns, column = item % kVecColumns;
@@ -146,14 +159,15 @@ __global__ void __maxnreg__(128) attend_vec(const __grid_constant__ AttentionPar
     if (kIsTurbo<kKey> && params.rotate_query) rotate(query);
     memory.query(run, column) = as_float4(query);
   }
-  const RowMask mask(params, column_at(lane % kVecColumns).row(params));
+  const RowMask mask(params, work, column_at(lane % kVecColumns).row(params));
   const auto entry_of = [&](int tile) { return mask.entry(work.first_key_of(tile) + lane / kVecColumns); };
   float next_entry = entry_of(warp);
   __syncthreads();
 
-  const VecRows<kKey> keys(params.k, work, params.keys);
-  const VecRows<kValue> values(params.v, work, params.keys);
+  const VecRows<kKey> keys(params, params.k, work);
+  const VecRows<kValue> values(params, params.v, work);
   Softmax softmax;
+  softmax.sum = faults.starting_sum();
   for (int tile = warp; tile < work.tiles; tile += warps) {
     const float entry = next_entry;
     next_entry = entry_of(tile + warps);
@@ -180,7 +194,7 @@ __global__ void __maxnreg__(128) attend_vec(const __grid_constant__ AttentionPar
     const auto result = merge_partials<4, 2>(
         warps, [&](int part) { return memory.states(part)[column]; },
         [&](int part, int) { return memory.sums(part, run, column); });
-    write_result<kF32>(params, column_at(column), run * kRun + 4 * lane, work.entry, result);
+    write_result<kF32>(params, work, column_at(column), run * kRun + 4 * lane, result);
   }
 }
 

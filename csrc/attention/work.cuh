@@ -1,7 +1,9 @@
 // Which queries and keys a thread block serves.
 #pragma once
 
+#include "kv/paging.cuh"
 #include "kv/plain.cuh"
+#include "ptx/async.cuh"
 
 namespace turbo_fattn {
 
@@ -14,7 +16,8 @@ struct QueryRow {
   }
 };
 
-// The query rows that read one KV head are its columns: first by query head, then by query token.
+// The query rows that read one KV head are its columns: first by query head, then by query token. Ragged
+// sequences each have a range of them.
 struct Column {
   int batch, kv_head, index;
 
@@ -29,42 +32,104 @@ struct KeyRange {
   int start, end;
 };
 
-// The keys that `causal` and `window` leave visible to a query.
-DEVICE KeyRange visible_keys(const AttentionParams& params, int query) {
-  const auto clamp = [&](int key) { return min(max(key, 0), params.keys); };
-  return {clamp(query + params.visible_start), clamp(query + params.visible_end)};
-}
+// What a launch knows about one batch entry.
+struct Sequence {
+  // In the whole call, and in this launch.
+  int length, keys;
+  // That of Q's first token, even if another sequence has it.
+  int first_position;
+  // The workspace's entries for each column, and where those of Q's first column would start.
+  int entries;
+  uint32_t first_partial;
 
+  DEVICE void take(const WorkItem& item) {
+    length = item.length, keys = max(length, 0);
+    first_position = item.first_position, entries = item.splits, first_partial = item.first_partial;
+  }
+
+  DEVICE void read(const AttentionParams& params, int batch) {
+    const SequenceTables& tables = params.sequences;
+    length = read_length(tables, batch);
+    keys = min(max(length - tables.earlier_keys, 0), tables.launch_keys);
+    first_position = params.first_position + (tables.queries_are_last ? length - tables.call_keys : 0);
+    entries = params.entries, first_partial = batch * params.batch_partials;
+  }
+
+  // The keys that `causal` and `window` leave visible to a query.
+  DEVICE KeyRange visible_keys(const AttentionParams& params, int query) const {
+    const int after = first_position + query + 1;
+    return {min(max(after, params.window) - params.window, keys), min(max(after, params.least_end), keys)};
+  }
+};
+
+// A block's work comes from its index, or from a list that an earlier kernel made from the lengths.
+//
 // Splits take key tiles in turn, not in ranges, so that they stay balanced when a long range is hidden.
-struct BlockWork {
-  int batch, entry;
+struct BlockWork : Sequence {
+  int batch, split, entry;
   int first_head, heads;
+  // A block past the end of the list has no columns, and must return.
   int first_column, columns;
   int first_query, last_query;
   int first_key, key_stride, tiles;
 
-  DEVICE BlockWork(const AttentionParams& params, int block_heads, int block_columns, int tile_keys) {
+  // With lengths in memory it waits for the previous kernel, unless it `guesses`. Then `settle` must follow
+  // the wait.
+  DEVICE BlockWork(const AttentionParams& params, int block_heads, int block_columns, int tile_keys,
+                   bool guesses = false) {
+    if (params.sequences.lengths && !guesses) await_previous_kernel();
     int index = blockIdx.x;
     first_head = take_coordinate(index, params.head_blocks) * block_heads;
-    // The last queries see the most keys, so they start first.
-    first_column =
-        (params.column_blocks.value - 1 - take_coordinate(index, params.column_blocks)) * block_columns;
-    const int split = take_coordinate(index, params.splits);
-    entry = params.first_entry + split;
-    batch = index;
     heads = min(block_heads, int(params.kv_heads.value) - first_head);
-    columns = min(block_columns, int(params.columns.value) - first_column);
+    if (params.items) {
+      const WorkItem item = params.items[index];
+      take(item);
+      batch = item.batch, first_column = item.first_column, columns = item.columns, split = item.split;
+      key_stride = item.splits * tile_keys;
+    } else {
+      // The last queries see the most keys, so they start first.
+      first_column =
+          (params.column_blocks.value - 1 - take_coordinate(index, params.column_blocks)) * block_columns;
+      columns = min(block_columns, int(params.columns.value) - first_column);
+      split = take_coordinate(index, params.splits);
+      batch = index;
+      key_stride = params.splits.value * tile_keys;
+      read(params, batch);
+    }
+    entry = params.first_entry + split;
     first_query = divide(first_column, params.group);
     last_query = divide(first_column + columns - 1, params.group);
+    count_tiles(params, tile_keys);
+  }
 
-    const int first_tile = visible_keys(params, first_query).start / tile_keys + split;
-    const int end_tile = (visible_keys(params, last_query).end + tile_keys - 1) / tile_keys;
-    first_key = first_tile * tile_keys;
-    key_stride = params.splits.value * tile_keys;
-    tiles = first_tile < end_tile ? divide(end_tile - 1 - first_tile, params.splits) + 1 : 0;
+  // Whether only the number of tiles depends on the length, so that a block can set itself up on a guess.
+  static DEVICE bool can_guess(const AttentionParams& params) {
+    return kStartsEarly && params.sequences.lengths && !params.items && !params.mask.data &&
+           params.window == INT32_MAX;
+  }
+
+  DEVICE void settle(const AttentionParams& params, int tile_keys) {
+    read(params, batch);
+    count_tiles(params, tile_keys);
+  }
+
+  DEVICE KeyRange visible_span(const AttentionParams& params) const {
+    return {visible_keys(params, first_query).start, visible_keys(params, last_query).end};
   }
 
   DEVICE int first_key_of(int tile) const { return first_key + tile * key_stride; }
+
+  DEVICE Pages pages(const AttentionParams& params) const { return {params.sequences, batch}; }
+
+ private:
+  DEVICE void count_tiles(const AttentionParams& params, int tile_keys) {
+    const auto [start, end] = visible_span(params);
+    first_key = (uint32_t(start) / tile_keys + split) * tile_keys;
+    const uint32_t later_tiles = uint32_t(end - 1 - first_key) / tile_keys;
+    tiles = first_key >= end
+                ? 0
+                : 1 + (params.items ? later_tiles / entries : divide(later_tiles, params.splits));
+  }
 };
 
 }  // namespace turbo_fattn

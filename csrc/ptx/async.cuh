@@ -18,6 +18,12 @@ DEVICE const char* shared_pointer(int address) {
   return static_cast<const char*>(__cvta_shared_to_generic(static_cast<uint32_t>(address)));
 }
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kStartsEarly = true;
+#else
+constexpr bool kStartsEarly = false;
+#endif
+
 // From sm_90 on a kernel may start before the previous one has ended, and must call this before it
 // touches global memory.
 DEVICE void await_previous_kernel() {

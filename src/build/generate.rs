@@ -119,6 +119,9 @@ fn spec_header() -> Result<String> {
         ("MergeWarps", kernels::MERGE_WARPS),
         ("WriteRuns", kernels::WRITE_RUNS),
         ("MergeBatch", kernels::MERGE_BATCH),
+        ("ListWarps", kernels::LIST_WARPS),
+        ("ListWaves", kernels::LIST_WAVES),
+        ("CopyPieceBytes", kernels::COPY_PIECE_BYTES),
     ] {
         writeln!(text, "constexpr int k{name} = {value};")?;
     }
@@ -126,6 +129,8 @@ fn spec_header() -> Result<String> {
         ("Saturated", status::SATURATED),
         ("NonFinite", status::NON_FINITE),
         ("RowOutOfRange", status::ROW_OUT_OF_RANGE),
+        ("PageOutOfRange", status::PAGE_OUT_OF_RANGE),
+        ("LengthOutOfRange", status::LENGTH_OUT_OF_RANGE),
     ] {
         writeln!(text, "constexpr uint32_t kStatus{name} = {value};")?;
     }

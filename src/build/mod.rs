@@ -13,7 +13,16 @@ use options::Architecture;
 use toolkit::Toolkit;
 
 /// The sources that are not generated.
-const SOURCES: [&str; 4] = ["kv/write.cu", "attention/merge.cu", "read.cu", "runtime.cu"];
+const SOURCES: [&str; 8] = [
+    "kv/write.cu",
+    "kv/shift.cu",
+    "kv/copy.cu",
+    "attention/listing.cu",
+    "attention/merge.cu",
+    "attention/merge_outputs.cu",
+    "read.cu",
+    "runtime.cu",
+];
 
 /// A build setting, without the spaces and quotes that `.env` files leave. Empty means unset.
 fn setting(name: &str) -> Option<String> {

@@ -1,112 +1,139 @@
-//! Launches attention: one kernel, and the merge if the keys are split.
+//! Launches attention. For each pass and part: the list of its blocks if it has one, its kernel, and the merge
+//! if its keys are split.
+
+use std::ops::Range;
 
 use super::kernels::{self, Launch};
-use super::params::{divisor, optional_pointer, pointer, tensor};
-use super::{ffi, narrow, queue::CudaQueue, wide};
-use crate::Result;
+use super::params::{divisor, optional_pointer, optional_tensor, pointer, sequence_tables, tensor};
+use super::{ffi, listing, narrow, queue::CudaQueue, wide};
 use crate::ops::{CheckedAttention, View};
-use crate::plan::{Grid, Kernel, Side, TileLists, WORKSPACE_ALIGNMENT};
+use crate::plan::{Kernel, Pass, Side, TileLists, WORKSPACE_ALIGNMENT};
 use crate::spec::kernels::{MERGE_BATCH, MERGE_WARPS, PARTIAL_STATE_BYTES};
+use crate::{Plan, Result};
+
+/// An empty range has one chunk.
+pub(super) fn chunks(range: Range<usize>, size: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let Range { start, end } = range;
+    (start..end.max(start + 1)).step_by(size).map(move |first| first..(first + size).min(end))
+}
 
 /// # Safety
 /// As for `Queue::attend`, with the queue's GPU current.
 pub(super) unsafe fn launch(
     queue: &CudaQueue,
     problem: &CheckedAttention,
-    (kernel, grid): &(Kernel, Grid),
+    plan: &Plan,
     workspace: usize,
 ) -> Result<()> {
-    let params = attention_params(problem, grid, grid.splits, workspace);
-    let (main, k, v) = (main_launch(problem, grid), problem.k.layout.format, problem.v.layout.format);
-    // SAFETY: each kernel gets its own parameter type, and the caller vouches for the addresses.
-    unsafe {
-        match kernel {
-            Kernel::Vec => {
-                kernels::vec(k, v).launch(queue, main, &params)?;
-                merge(queue, &kernels::MERGE_F32, problem, &params)
+    for pass in plan.passes() {
+        let launcher = Launcher { queue, pass, workspace, scratch: workspace + plan.scratch_offset };
+        for batch in chunks(0..problem.q.layout.batch(), pass.part[0]) {
+            for queries in chunks(pass.tokens[0]..pass.tokens[1], pass.part[1]) {
+                for heads in chunks(0..problem.k.layout.heads(), pass.part[2]) {
+                    // SAFETY: a part lies within the whole, and the plan sized it for the workspace.
+                    unsafe { launcher.launch(&problem.part([batch.clone(), queries.clone(), heads]))? };
+                }
             }
-            Kernel::Narrow(plan) => {
-                kernels::narrow(plan).launch(queue, main, &narrow::params(problem, plan, params))?;
-                merge(queue, &kernels::MERGE_F16, problem, &params)
-            }
-            Kernel::Wide(plan) => wide::launch(queue, problem, plan, grid, workspace),
         }
     }
+    Ok(())
 }
 
-pub(super) fn main_launch(problem: &CheckedAttention, grid: &Grid) -> Launch {
-    Launch {
-        blocks: [grid.blocks(problem), 1],
-        warps: grid.warps,
-        shared_bytes: grid.shared_bytes,
-        awaits_previous: true,
-    }
-}
-
-/// Merges the workspace's entries, unless there is only one and the output has it already.
-///
-/// # Safety
-/// The queue's GPU is current, and `params` has valid addresses.
-pub(super) unsafe fn merge(
-    queue: &CudaQueue,
-    kernel: &kernels::Kernel,
-    problem: &CheckedAttention,
-    params: &ffi::AttentionParams,
-) -> Result<()> {
-    let launch = Launch {
-        blocks: [problem.q.layout.rows(), problem.value_runs()],
-        warps: if params.entries as usize <= MERGE_BATCH { 1 } else { MERGE_WARPS },
-        shared_bytes: 0,
-        awaits_previous: true,
-    };
-    // SAFETY: these are the kernel's parameters.
-    if params.entries > 1 { unsafe { kernel.launch(queue, launch, params) } } else { Ok(()) }
-}
-
-/// The workspace has `entries` partial results for each query row.
-pub(super) fn attention_params(
-    problem: &CheckedAttention,
-    grid: &Grid,
-    entries: usize,
+/// Launches the parts of one pass. Its unsafe methods need what [`launch`] does.
+pub(super) struct Launcher<'a> {
+    pub queue: &'a CudaQueue,
+    pub pass: &'a Pass,
     workspace: usize,
-) -> ffi::AttentionParams {
-    let queries = problem.q.layout.tokens();
-    let [_, keys, kv_heads, _] = problem.k.layout.shape;
-    let state_bytes = problem.q.layout.rows() * problem.value_runs() * entries * PARTIAL_STATE_BYTES;
-    let after_first = problem.first_position + 1;
-    // Past these bounds every query's range is cut at the same end of the keys.
-    let bounded = |key: i64| key.clamp(-(queries as i64), keys as i64) as i32;
-    ffi::AttentionParams {
-        q: tensor(&problem.q),
-        k: tensor(&problem.k),
-        v: tensor(&problem.v),
-        out: tensor(&problem.out),
-        mask: problem.mask.as_ref().map(tensor).unwrap_or_default(),
-        sinks: optional_pointer(problem.sinks.as_ref()),
-        partial_states: pointer(workspace),
-        partial_values: pointer(workspace.wrapping_add(state_bytes.next_multiple_of(WORKSPACE_ALIGNMENT))),
-        value_runs: problem.value_runs() as i32,
-        keys: keys as i32,
-        kv_heads: divisor(kv_heads),
-        columns: divisor(problem.columns()),
-        group: divisor(problem.group()),
-        splits: divisor(grid.splits),
-        column_blocks: divisor(grid.column_blocks),
-        head_blocks: divisor(grid.head_blocks),
-        scale: problem.scale,
-        softcap: problem.softcap,
-        slope_heads: problem.slope_heads as i32,
-        earlier_heads: problem.earlier_heads as i32,
-        entries: entries as i32,
-        first_entry: 0,
-        slope_step: -problem.max_bias / (2 * problem.slope_heads) as f32,
-        visible_start: bounded(problem.window.map_or(i64::MIN, |window| after_first - window as i64)),
-        visible_end: bounded(if problem.causal { after_first } else { i64::MAX }),
-        first_position: problem.first_position as i32,
-        first_key: problem.all_keys[0] as i32,
-        last_key: problem.all_keys[1] as i32,
-        rotate_query: problem.rotate_query.into(),
-        unrotate_output: problem.unrotate_output.into(),
+    /// Where the slab or the list is.
+    pub scratch: usize,
+}
+
+impl Launcher<'_> {
+    unsafe fn launch(&self, part: &CheckedAttention) -> Result<()> {
+        let (Self { queue, pass, .. }, k, v) = (self, part.k.layout.format, part.v.layout.format);
+        let slabs = if let Kernel::Wide(plan) = &pass.kernel { wide::slabs(part, plan).len() } else { 1 };
+        let (params, main) = (self.params(part, slabs * pass.grid.splits), self.main_launch(part));
+        // SAFETY: each kernel gets its own parameter type, and the caller vouches for the addresses.
+        unsafe {
+            if let Some(listing) = &pass.listing {
+                listing::launch(queue, part, &pass.grid, listing, self.scratch)?;
+            }
+            match &pass.kernel {
+                Kernel::Vec => kernels::vec(k, v).launch(queue, main, &params)?,
+                Kernel::Narrow(plan) => {
+                    kernels::narrow(plan).launch(queue, main, &narrow::params(part, plan, params))?
+                }
+                Kernel::Wide(plan) => wide::launch(self, part, plan)?,
+            }
+            self.merge(part, params)
+        }
+    }
+
+    /// Merges the workspace's entries, unless there is only one and the output has it already.
+    unsafe fn merge(&self, part: &CheckedAttention, mut params: ffi::AttentionParams) -> Result<()> {
+        let mut rows = if params.entries > 1 { part.q.layout.rows() } else { 0 };
+        if let Some(listing) = &self.pass.listing {
+            rows = listing.merges * part.q.layout.heads();
+            params.items = pointer(listing::addresses(listing, self.scratch)[1]);
+        }
+        let kernel = if self.pass.kernel == Kernel::Vec { &kernels::MERGE_F32 } else { &kernels::MERGE_F16 };
+        let warps = if params.entries as usize <= MERGE_BATCH { 1 } else { MERGE_WARPS };
+        let launch =
+            Launch { blocks: [rows, part.value_runs()], warps, shared_bytes: 0, awaits_previous: true };
+        // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
+        if rows > 0 { unsafe { kernel.launch(self.queue, launch, &params) } } else { Ok(()) }
+    }
+
+    pub fn main_launch(&self, part: &CheckedAttention) -> Launch {
+        let size = [part.q.layout.batch(), part.q.layout.tokens(), part.k.layout.heads()];
+        Launch {
+            blocks: [self.pass.blocks(size, part.group()), 1],
+            warps: self.pass.grid.warps,
+            shared_bytes: self.pass.grid.shared_bytes,
+            awaits_previous: true,
+        }
+    }
+
+    /// Without a list, the workspace has `entries` partial results for each query row.
+    pub fn params(&self, part: &CheckedAttention, entries: usize) -> ffi::AttentionParams {
+        let (Pass { grid, listing, .. }, kv_heads) = (self.pass, part.k.layout.heads());
+        let partial_rows = listing.map_or(part.q.layout.rows() * entries, |listing| listing.partial_rows);
+        let state_bytes = partial_rows * part.value_runs() * PARTIAL_STATE_BYTES;
+        ffi::AttentionParams {
+            q: tensor(&part.q),
+            k: tensor(&part.k),
+            v: tensor(&part.v),
+            out: tensor(&part.out),
+            mask: optional_tensor(part.mask.as_ref()),
+            log_sum_exp: optional_tensor(part.log_sum_exp.as_ref()),
+            sequences: sequence_tables(part),
+            items: pointer(listing.map_or(0, |_| self.scratch)),
+            sinks: optional_pointer(part.sinks.as_ref()),
+            partial_states: pointer(self.workspace),
+            partial_values: pointer(
+                self.workspace.wrapping_add(state_bytes.next_multiple_of(WORKSPACE_ALIGNMENT)),
+            ),
+            value_runs: part.value_runs() as i32,
+            kv_heads: divisor(kv_heads),
+            columns: divisor(part.columns()),
+            group: divisor(part.group()),
+            splits: divisor(grid.splits),
+            column_blocks: divisor(part.columns().div_ceil(grid.block_columns)),
+            head_blocks: divisor(kv_heads.div_ceil(grid.block_heads)),
+            scale: part.scale,
+            softcap: part.softcap,
+            slope_heads: part.slope_heads as i32,
+            earlier_heads: part.earlier_heads as i32,
+            entries: entries as i32,
+            first_entry: 0,
+            batch_partials: (part.columns() * kv_heads * part.value_runs() * entries) as u32,
+            slope_step: -part.max_bias / (2 * part.slope_heads) as f32,
+            first_position: part.first_position as i32,
+            window: part.window.map_or(i32::MAX, |window| window as i32),
+            least_end: if part.causal { 0 } else { i32::MAX },
+            rotate_query: part.rotate_query.into(),
+            unrotate_output: part.unrotate_output.into(),
+        }
     }
 }
 

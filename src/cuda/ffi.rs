@@ -20,6 +20,8 @@ pub struct RowTensor {
     pub dim: i32,
     #[doc = " Whether plain rows are whole groups of four values, each aligned to its size."]
     pub aligned_quads: i32,
+    #[doc = " In a pool, whose batch entries are pages, the page size less one. Otherwise -1."]
+    pub page_mask: i32,
 }
 impl Default for RowTensor {
     fn default() -> Self {
@@ -30,6 +32,65 @@ impl Default for RowTensor {
         }
     }
 }
+#[doc = " Signed indices of `index_bytes` each."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct IndexList {
+    pub data: *const ::std::os::raw::c_void,
+    pub index_bytes: i32,
+}
+impl Default for IndexList {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct SequenceTables {
+    #[doc = " Null if every sequence has `call_keys`, and if no tensor is paged."]
+    pub lengths: *const i32,
+    #[doc = " Null if every sequence has `call_keys`, and if no tensor is paged."]
+    pub pages: *const i32,
+    pub status: *mut u32,
+    pub table_width: i32,
+    pub page_shift: i32,
+    pub last_page: u32,
+    #[doc = " The most keys in the whole call, those before this launch's, and the most in this launch."]
+    pub call_keys: i32,
+    #[doc = " The most keys in the whole call, those before this launch's, and the most in this launch."]
+    pub earlier_keys: i32,
+    #[doc = " The most keys in the whole call, those before this launch's, and the most in this launch."]
+    pub launch_keys: i32,
+    #[doc = " Whether positions move with a sequence's length."]
+    pub queries_are_last: i32,
+}
+impl Default for SequenceTables {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " The columns and the split that a block serves, or a token whose splits must be merged."]
+#[repr(C)]
+#[repr(align(16))]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct WorkItem {
+    pub batch: i32,
+    pub length: i32,
+    pub first_position: i32,
+    pub first_column: i32,
+    pub columns: i32,
+    pub split: i32,
+    pub splits: i32,
+    pub first_partial: u32,
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct AttentionParams {
@@ -38,6 +99,10 @@ pub struct AttentionParams {
     pub v: RowTensor,
     pub out: RowTensor,
     pub mask: RowTensor,
+    pub log_sum_exp: RowTensor,
+    pub sequences: SequenceTables,
+    #[doc = " If not null, it replaces all of a block's index but the head block."]
+    pub items: *const WorkItem,
     pub sinks: *const f32,
     #[doc = " The workspace, with entries for each column; unused if a column has only one."]
     pub partial_values: *mut ::std::os::raw::c_void,
@@ -45,7 +110,6 @@ pub struct AttentionParams {
     pub partial_states: *mut ::std::os::raw::c_void,
     #[doc = " Runs of 128 values in a row of V."]
     pub value_runs: i32,
-    pub keys: i32,
     #[doc = " Query rows that share a KV head: queries times `group`."]
     pub columns: Divisor,
     pub kv_heads: Divisor,
@@ -55,6 +119,8 @@ pub struct AttentionParams {
     pub entries: i32,
     #[doc = " The workspace's entries for a column, and this launch's first. Other launches may fill the rest."]
     pub first_entry: i32,
+    #[doc = " Its entries for all the runs of a batch entry."]
+    pub batch_partials: u32,
     #[doc = " A block's index counts head blocks first, then column blocks, splits and batch entries."]
     pub column_blocks: Divisor,
     #[doc = " A block's index counts head blocks first, then column blocks, splits and batch entries."]
@@ -66,20 +132,90 @@ pub struct AttentionParams {
     pub slope_step: f32,
     #[doc = " Query heads before this launch's first."]
     pub earlier_heads: i32,
-    #[doc = " Query i sees the keys from `i + visible_start` up to, but not including, `i + visible_end`."]
-    pub visible_start: i32,
-    #[doc = " Query i sees the keys from `i + visible_start` up to, but not including, `i + visible_end`."]
-    pub visible_end: i32,
-    #[doc = " The first query's position, and the ends of all the call's keys, of which this launch may have a part."]
+    #[doc = " The first query's position among this launch's keys, in a sequence that has all the call's."]
     pub first_position: i32,
-    #[doc = " The first query's position, and the ends of all the call's keys, of which this launch may have a part."]
-    pub first_key: i32,
-    #[doc = " The first query's position, and the ends of all the call's keys, of which this launch may have a part."]
-    pub last_key: i32,
+    #[doc = " The largest `int32_t` for no window. `least_end` is 0 for causal attention, and otherwise that too."]
+    pub window: i32,
+    #[doc = " The largest `int32_t` for no window. `least_end` is 0 for causal attention, and otherwise that too."]
+    pub least_end: i32,
     pub rotate_query: i32,
     pub unrotate_output: i32,
 }
 impl Default for AttentionParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ListParams {
+    pub sequences: SequenceTables,
+    #[doc = " Null if each sequence has all the tokens of its own batch entry."]
+    pub query_starts: *const i32,
+    pub items: *mut WorkItem,
+    pub merges: *mut WorkItem,
+    pub count: i32,
+    pub item_room: i32,
+    pub merge_room: i32,
+    #[doc = " Columns times splits whose partial results fit, and the runs that a column has over all KV heads."]
+    pub partial_room: i32,
+    #[doc = " Columns times splits whose partial results fit, and the runs that a column has over all KV heads."]
+    pub column_runs: i32,
+    #[doc = " Q's tokens in the whole call, those before this launch's, and those in it."]
+    pub call_tokens: i32,
+    #[doc = " Q's tokens in the whole call, those before this launch's, and those in it."]
+    pub earlier_tokens: i32,
+    #[doc = " Q's tokens in the whole call, those before this launch's, and those in it."]
+    pub tokens: i32,
+    #[doc = " Sequences with other numbers of queries are left to other launches."]
+    pub least_queries: i32,
+    #[doc = " Sequences with other numbers of queries are left to other launches."]
+    pub most_queries: i32,
+    pub first_position: i32,
+    #[doc = " A sequence sees at most this many keys more than it has queries."]
+    pub window: i32,
+    pub group: Divisor,
+    pub block_columns: Divisor,
+    #[doc = " Blocks for each item, and how many the GPU runs at once."]
+    pub head_blocks: i32,
+    #[doc = " Blocks for each item, and how many the GPU runs at once."]
+    pub resident_blocks: i32,
+    #[doc = " In keys: the bounds on a split, and what starting and ending a block costs."]
+    pub shortest_split: i32,
+    #[doc = " In keys: the bounds on a split, and what starting and ending a block costs."]
+    pub longest_split: i32,
+    #[doc = " In keys: the bounds on a split, and what starting and ending a block costs."]
+    pub overhead_keys: i32,
+    #[doc = " Zero to choose."]
+    pub forced_splits: i32,
+}
+impl Default for ListParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct MergeParams {
+    pub parts: RowTensor,
+    pub part_log_sum_exps: RowTensor,
+    pub out: RowTensor,
+    pub log_sum_exp: RowTensor,
+    pub tokens: Divisor,
+    pub heads: Divisor,
+    pub batch: i32,
+    pub rows: i32,
+    pub part_count: i32,
+}
+impl Default for MergeParams {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -257,7 +393,7 @@ pub struct WriteSide {
     pub runs_per_row: Divisor,
     pub heads: Divisor,
     pub runs: i32,
-    pub capacity: i32,
+    pub capacity: i64,
     #[doc = " The destination's sizes, and whether its runs are whole 16-byte words."]
     pub run_bytes: i32,
     #[doc = " The destination's sizes, and whether its runs are whole 16-byte words."]
@@ -281,14 +417,95 @@ impl Default for WriteSide {
 pub struct WriteParams {
     pub sides: [WriteSide; 2usize],
     pub tokens: Divisor,
-    #[doc = " Destination rows, of `index_bytes` each; null means `first_row` onwards."]
-    pub indices: *const ::std::os::raw::c_void,
-    pub index_bytes: i32,
+    #[doc = " Destination rows; null means `first_row` onwards."]
+    pub indices: IndexList,
     pub first_row: i32,
     pub saturate: i32,
     pub status: *mut u32,
+    #[doc = " For a slab: the source's lengths and pages, and how many of a sequence's last keys are wanted."]
+    pub sequences: SequenceTables,
+    pub reach: i32,
 }
 impl Default for WriteParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ShiftParams {
+    pub cache: RowTensor,
+    pub slots: IndexList,
+    pub offsets: *const i32,
+    pub frequencies: *const f32,
+    pub status: *mut u32,
+    pub capacity: i64,
+    pub tokens: u32,
+    #[doc = " Keys times heads, and how many of those rows a block takes."]
+    pub rows: i32,
+    #[doc = " Keys times heads, and how many of those rows a block takes."]
+    pub block_rows: i32,
+    #[doc = " `runs` counts those of a row that have a rotary value, from `first_run` on."]
+    pub heads: Divisor,
+    #[doc = " `runs` counts those of a row that have a rotary value, from `first_run` on."]
+    pub runs: Divisor,
+    pub first_run: i32,
+    pub start: i32,
+    pub pairs: i32,
+    pub interleaved: i32,
+    #[doc = " The bytes of a row that are written, and whether they are whole 16-byte words in each run."]
+    pub run_bytes: i32,
+    #[doc = " The bytes of a row that are written, and whether they are whole 16-byte words in each run."]
+    pub first_byte: i32,
+    #[doc = " The bytes of a row that are written, and whether they are whole 16-byte words in each run."]
+    pub end_byte: i32,
+    #[doc = " The bytes of a row that are written, and whether they are whole 16-byte words in each run."]
+    pub aligned_words: i32,
+}
+impl Default for ShiftParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CopySide {
+    pub source: RowTensor,
+    pub destination: RowTensor,
+    pub row_bytes: i64,
+    pub row_pieces: Divisor,
+    pub heads: Divisor,
+    pub tokens: Divisor,
+    pub pieces: i32,
+    pub aligned_words: i32,
+}
+impl Default for CopySide {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CopyParams {
+    pub sides: [CopySide; 2usize],
+    #[doc = " Source and destination batch entries; null means that each goes to its own place."]
+    pub pairs: *const i32,
+    pub pages: i32,
+    pub status: *mut u32,
+}
+impl Default for CopyParams {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -357,7 +574,11 @@ impl Default for Launch {
 unsafe extern "C" {
     pub fn turbo_fattn_merge_f32_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_merge_f16_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_merge_outputs_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_list_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_write_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_shift_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_copy_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_read_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_error_text(error: i32) -> *const ::std::os::raw::c_char;
     pub fn turbo_fattn_device_count(count: *mut i32) -> i32;

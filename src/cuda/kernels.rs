@@ -13,6 +13,10 @@ include!(concat!(env!("OUT_DIR"), "/generated/instances.rs"));
 
 pub(super) static MERGE_F32: Kernel = Kernel::new(ffi::turbo_fattn_merge_f32_kernel);
 pub(super) static MERGE_F16: Kernel = Kernel::new(ffi::turbo_fattn_merge_f16_kernel);
+pub(super) static MERGE_OUTPUTS: Kernel = Kernel::new(ffi::turbo_fattn_merge_outputs_kernel);
+pub(super) static LIST: Kernel = Kernel::new(ffi::turbo_fattn_list_kernel);
+pub(super) static SHIFT: Kernel = Kernel::new(ffi::turbo_fattn_shift_kernel);
+pub(super) static COPY: Kernel = Kernel::new(ffi::turbo_fattn_copy_kernel);
 pub(super) static WRITE: Kernel = Kernel::new(ffi::turbo_fattn_write_kernel);
 pub(super) static READ: Kernel = Kernel::new(ffi::turbo_fattn_read_kernel);
 

@@ -1,15 +1,19 @@
 //! The CUDA back end.
 
 mod attention;
+mod copy;
 mod device;
 #[allow(non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks, reason = "bindgen writes it")]
 #[rustfmt::skip]
 mod ffi;
 mod graph;
 mod kernels;
+mod listing;
+mod merge;
 mod narrow;
 mod params;
 mod queue;
+mod shift;
 mod wide;
 mod write;
 

@@ -3,7 +3,7 @@
 use std::ptr;
 
 use super::ffi;
-use crate::ops::View;
+use crate::ops::{CheckedAttention, Indices, View};
 
 pub(super) fn pointer<T>(address: usize) -> *mut T {
     ptr::with_exposed_provenance_mut(address)
@@ -18,7 +18,48 @@ pub(super) fn tensor(view: &View) -> ffi::RowTensor {
     let (format, dim) = (view.layout.format as i32, view.layout.dim() as i32);
     let aligned_quads = (dim % 4 == 0 && view.is_aligned(4 * view.layout.format.alignment())).into();
     let data = pointer(view.address());
-    ffi::RowTensor { data, batch_stride, token_stride, head_stride, format, dim, aligned_quads }
+    ffi::RowTensor {
+        data,
+        batch_stride,
+        token_stride,
+        head_stride,
+        format,
+        dim,
+        aligned_quads,
+        page_mask: page_mask(view),
+    }
+}
+
+pub(super) fn optional_tensor(view: Option<&View>) -> ffi::RowTensor {
+    view.map(tensor).unwrap_or_default()
+}
+
+pub(super) fn page_mask(view: &View) -> i32 {
+    if view.is_pool { view.layout.tokens() as i32 - 1 } else { -1 }
+}
+
+pub(super) fn index_list(indices: Option<&Indices>) -> ffi::IndexList {
+    let index_bytes = indices.map_or(0, |indices| indices.index_bytes as i32);
+    ffi::IndexList { data: optional_pointer(indices.map(|indices| &indices.view)), index_bytes }
+}
+
+pub(super) fn sequence_tables(problem: &CheckedAttention) -> ffi::SequenceTables {
+    let sequences = problem.sequences.as_ref();
+    // Without keys there is no entry that a kernel could read.
+    let table = sequences.and_then(|sequences| sequences.table).filter(|_| problem.keys > 0);
+    let [pages, page_size] = sequences.map_or([1, 1], |sequences| sequences.pool);
+    ffi::SequenceTables {
+        lengths: optional_pointer(sequences.map(|sequences| &sequences.lengths)),
+        pages: pointer(table.map_or(0, |table| table.address() + 4 * (problem.earlier_keys / page_size))),
+        status: optional_pointer(problem.status.as_ref()),
+        table_width: table.map_or(0, |table| table.layout.dim() as i32),
+        page_shift: page_size.ilog2() as i32,
+        last_page: pages as u32 - 1,
+        call_keys: problem.call_keys as i32,
+        earlier_keys: problem.earlier_keys as i32,
+        launch_keys: problem.keys as i32,
+        queries_are_last: problem.queries_are_last.into(),
+    }
 }
 
 /// The multiplier is the low word of the 33-bit reciprocal, rounded up.

@@ -5,9 +5,9 @@ use std::{ffi::c_void, ptr, sync::Arc, time::Duration};
 use super::device::{gpu, on_device};
 use super::kernels::{self, Launch};
 use super::params::pointer;
-use super::{attention, check, ffi, write};
+use super::{attention, check, copy, ffi, merge, shift, write};
 use crate::backend::Queue;
-use crate::ops::{CheckedAttention, CheckedWrite, View};
+use crate::ops::{CheckedAttention, CheckedCopy, CheckedMerge, CheckedShift, CheckedWrite, View};
 use crate::plan::Gpu;
 use crate::{Plan, Result};
 
@@ -44,7 +44,7 @@ impl CudaQueue {
     }
 
     /// It waits because the host's side may be pinned, which makes the copy asynchronous.
-    unsafe fn copy(&self, destination: *mut c_void, source: *const c_void, bytes: usize) -> Result<()> {
+    unsafe fn transfer(&self, destination: *mut c_void, source: *const c_void, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for both sides.
         self.call("copying", |stream| unsafe { ffi::turbo_fattn_copy(destination, source, bytes, stream) })?;
         self.synchronize()
@@ -97,12 +97,12 @@ impl Queue for CudaQueue {
 
     unsafe fn upload(&self, address: usize, source: &[u8]) -> Result<()> {
         // SAFETY: the caller vouches for `address`.
-        unsafe { self.copy(pointer(address), source.as_ptr().cast(), source.len()) }
+        unsafe { self.transfer(pointer(address), source.as_ptr().cast(), source.len()) }
     }
 
     unsafe fn download(&self, address: usize, destination: &mut [u8]) -> Result<()> {
         // SAFETY: the caller vouches for `address`.
-        unsafe { self.copy(destination.as_mut_ptr().cast(), pointer(address), destination.len()) }
+        unsafe { self.transfer(destination.as_mut_ptr().cast(), pointer(address), destination.len()) }
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -135,13 +135,29 @@ impl Queue for CudaQueue {
     }
 
     unsafe fn attend(&self, problem: &CheckedAttention, plan: &Plan, workspace: usize) -> Result<()> {
-        let launch = plan.launch.as_ref().expect("a plan for a GPU has a kernel");
         // SAFETY: the caller's promises pass on.
-        on_device(self.ordinal, || unsafe { attention::launch(self, problem, launch, workspace) })
+        on_device(self.ordinal, || unsafe { attention::launch(self, problem, plan, workspace) })
     }
 
     unsafe fn write(&self, problem: &CheckedWrite) -> Result<()> {
         // SAFETY: the caller's promises pass on.
-        on_device(self.ordinal, || unsafe { write::launch(self, problem, |_| 1.0) })
+        on_device(self.ordinal, || unsafe {
+            write::launch(self, &write::params(problem), problem.second.is_some())
+        })
+    }
+
+    unsafe fn merge(&self, problem: &CheckedMerge) -> Result<()> {
+        // SAFETY: the caller's promises pass on.
+        on_device(self.ordinal, || unsafe { merge::launch(self, problem) })
+    }
+
+    unsafe fn shift(&self, problem: &CheckedShift) -> Result<()> {
+        // SAFETY: the caller's promises pass on.
+        on_device(self.ordinal, || unsafe { shift::launch(self, problem) })
+    }
+
+    unsafe fn copy(&self, problem: &CheckedCopy) -> Result<()> {
+        // SAFETY: the caller's promises pass on.
+        on_device(self.ordinal, || unsafe { copy::launch(self, problem) })
     }
 }

@@ -1,11 +1,12 @@
-//! Launches a wide kernel over each part of a call, and over each slab of a part.
+//! Launches a wide kernel over each slab of a part.
 
 use std::ops::Range;
 
-use super::attention::{attention_params, main_launch, merge, tile_lists, tile_side};
-use super::{check, ffi, kernels, params::pointer, queue::CudaQueue, write};
+use super::attention::{Launcher, chunks, tile_lists, tile_side};
+use super::params::{page_mask, pointer, sequence_tables};
+use super::{check, ffi, kernels, queue::CudaQueue, write};
 use crate::ops::{CheckedAttention, CheckedWrite, Rotation, Rows, Transfer, View};
-use crate::plan::{Grid, WidePlan, expanded_sides};
+use crate::plan::{WidePlan, expanded_sides};
 use crate::spec::kernels::WIDE_SHAPES;
 use crate::tensor::Region;
 use crate::{Format, Layout, Result};
@@ -16,68 +17,34 @@ fn slab_gain(format: Format) -> f32 {
     if format.is_turbo() { 4.0 } else { 0.125 }
 }
 
-/// An empty range has one chunk.
-fn chunks(range: Range<usize>, size: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
-    let Range { start, end } = range;
-    (start..end.max(start + 1)).step_by(size).map(move |first| first..(first + size).min(end))
+/// The keys of each launch.
+pub(super) fn slabs(
+    part: &CheckedAttention,
+    plan: &WidePlan,
+) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+    plan.slab_keys.map_or(chunks(0..part.keys, part.keys), |keys| chunks(part.key_span(), keys))
 }
 
 /// # Safety
 /// As for `Queue::attend`, with the queue's GPU current.
-pub(super) unsafe fn launch(
-    queue: &CudaQueue,
-    problem: &CheckedAttention,
-    plan: &WidePlan,
-    grid: &Grid,
-    workspace: usize,
-) -> Result<()> {
-    for batch in chunks(0..problem.q.layout.batch(), plan.part[0]) {
-        for queries in chunks(0..problem.q.layout.tokens(), plan.part[1]) {
-            for heads in chunks(0..problem.k.layout.heads(), plan.part[2]) {
-                let part = problem.part([batch.clone(), queries.clone(), heads]);
-                let column_blocks = part.columns().div_ceil(plan.block_columns());
-                let grid = Grid { column_blocks, head_blocks: part.k.layout.heads(), ..*grid };
-                // SAFETY: a part lies within the whole, and the plan sized it for the workspace.
-                unsafe { launch_part(queue, &part, plan, &grid, workspace)? };
-            }
-        }
-    }
-    Ok(())
-}
-
-unsafe fn launch_part(
-    queue: &CudaQueue,
-    part: &CheckedAttention,
-    plan: &WidePlan,
-    grid: &Grid,
-    workspace: usize,
-) -> Result<()> {
-    let all_keys = 0..part.k.layout.tokens();
-    let slabs =
-        plan.slab_keys.map_or(chunks(all_keys.clone(), all_keys.end), |keys| chunks(part.key_span(), keys));
-    let entries = slabs.len() * grid.splits;
+pub(super) unsafe fn launch(launcher: &Launcher<'_>, part: &CheckedAttention, plan: &WidePlan) -> Result<()> {
+    let (slabs, splits) = (slabs(part, plan), launcher.pass.grid.splits);
+    let entries = slabs.len() * splits;
     for (index, keys) in slabs.enumerate() {
         let mut slab = part.with_keys(&keys);
         let mut units = [1.0; 2];
         if plan.slab_keys.is_some() {
             // SAFETY: the plan left room for this slab.
-            units = unsafe { expand(queue, &mut slab, workspace + plan.slab_offset)? };
+            units = unsafe { expand(launcher.queue, &mut slab, launcher.scratch)? };
         }
-        let first_entry = (index * grid.splits) as i32;
         let attention =
-            ffi::AttentionParams { first_entry, ..attention_params(&slab, grid, entries, workspace) };
+            ffi::AttentionParams { first_entry: (index * splits) as i32, ..launcher.params(&slab, entries) };
         let params = params(&slab, plan, attention, units)?;
+        let kernel = kernels::wide(plan, [slab.k.layout.format, slab.v.layout.format]);
         // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
-        unsafe {
-            kernels::wide(plan, [slab.k.layout.format, slab.v.layout.format]).launch(
-                queue,
-                main_launch(&slab, grid),
-                &params,
-            )?
-        };
+        unsafe { kernel.launch(launcher.queue, launcher.main_launch(&slab), &params)? };
     }
-    // SAFETY: the launches above fill every entry.
-    unsafe { merge(queue, &kernels::MERGE_F16, part, &attention_params(part, grid, entries, workspace)) }
+    Ok(())
 }
 
 /// Decodes the sides that need it into f16 at `address`, in the basis that they are stored in, and points the
@@ -86,24 +53,36 @@ unsafe fn expand(queue: &CudaQueue, problem: &mut CheckedAttention, mut address:
     let expanded = expanded_sides(problem);
     let formats = [problem.k.layout.format, problem.v.layout.format];
     let units = [0, 1].map(|side| if expanded[side] { slab_gain(formats[side]).recip() } else { 1.0 });
+    let whole = *problem;
     let mut transfers =
         [&mut problem.k, &mut problem.v].into_iter().zip(expanded).filter_map(|(view, expanded)| {
-            let Layout { format, shape: [batch, keys, heads, dim], .. } = view.layout;
             if !expanded {
                 return None;
             }
-            let layout = Layout::packed(Format::F16, [batch, keys, heads, format.stored_dim(dim)]);
-            let source = *view;
-            *view =
-                View { layout, region: Region { address, len: layout.bytes(), ..source.region }, ..source };
+            let (mut source, Layout { format, shape: [batch, _, heads, dim], .. }) = (*view, view.layout);
+            // Sequences that share a cache may differ in length.
+            let batch = whole.sequences.map_or(batch, |sequences| sequences.count());
+            let layout = Layout::packed(Format::F16, [batch, whole.keys, heads, format.stored_dim(dim)]);
+            let region = Region { address, len: layout.bytes(), ..source.region };
+            *view = View { layout, region, is_pool: false, ..source };
             address += layout.bytes();
-            Some(Transfer { source, destination: *view, rotation: Rotation::None })
+            let page_mask = page_mask(&source);
+            source.layout.shape = [batch, whole.keys, heads, dim];
+            Some((Transfer { source, destination: *view, rotation: Rotation::None }, page_mask))
         });
     let (first, second) = (transfers.next(), transfers.next());
-    if let Some(first) = first.filter(|first| first.runs() > 0) {
+    if let Some((first, page_mask)) = first.filter(|(first, _)| first.runs() > 0) {
+        let second = second.map(|(second, _)| second);
         let problem = CheckedWrite { first, second, rows: Rows::From(0), saturate: false, status: None };
+        let mut params = write::params(&problem);
+        for (side, transfer) in params.sides.iter_mut().zip([first, second.unwrap_or(first)]) {
+            (side.gain, side.source.page_mask) = (slab_gain(transfer.source.layout.format), page_mask);
+        }
+        params.sequences = sequence_tables(&whole);
+        let reach = whole.sequences.zip(whole.window.filter(|_| whole.queries_are_last));
+        params.reach = reach.map_or(i32::MAX, |(sequences, window)| (window + sequences.call_tokens) as i32);
         // SAFETY: the caller vouches for both sides.
-        unsafe { write::launch(queue, &problem, slab_gain)? };
+        unsafe { write::launch(queue, &params, second.is_some())? };
     }
     Ok(units)
 }
@@ -146,6 +125,7 @@ fn tensor_map(view: &View, box_rows: usize) -> Result<ffi::TensorMap> {
     let Layout {
         shape: [batch, keys, heads, dim], strides: [batch_stride, token_stride, head_stride], ..
     } = view.layout;
+    let box_rows = if view.is_pool { box_rows.min(keys) } else { box_rows };
     let unless_broadcast = |extent: usize, stride: usize| if stride == 0 { 1 } else { extent };
     let extents = [dim, keys, unless_broadcast(heads, head_stride), unless_broadcast(batch, batch_stride)];
     let (extents, strides) = (

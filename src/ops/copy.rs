@@ -3,7 +3,8 @@
 use super::View;
 use super::outputs::check_status;
 use crate::error::{Result, ensure};
-use crate::limits::{MAX_EXTENT, MAX_ROW_VALUES, MAX_ROWS};
+use crate::limits::{MAX_EXTENT, MAX_ROWS};
+use crate::spec::turbo::BLOCK;
 use crate::{Memory, MemoryMut, TensorMut};
 
 /// Copies pages within a pool, as a sequence that forks needs for its last one.
@@ -65,12 +66,14 @@ pub(crate) struct RowCopy {
 
 impl RowCopy {
     fn new(source: View, destination: View, count: usize) -> Result<Self> {
-        let (name, [_, tokens, heads, dim]) = (source.name, source.layout.shape);
+        let (name, shape) = (source.name, source.layout.shape);
+        let [_, tokens, heads, dim] = shape;
+        ensure!(!shape[1..].contains(&0), Invalid, "{name}: shape {shape:?} has no values in a page");
         ensure!(
-            count.saturating_mul(tokens).saturating_mul(heads) <= MAX_ROWS && dim <= MAX_ROW_VALUES,
+            [tokens, heads, dim.div_ceil(BLOCK)].into_iter().fold(count.max(1), usize::saturating_mul)
+                <= MAX_ROWS,
             Unsupported,
-            "{name}: {count} x {tokens} x {heads} rows of {dim} values pass the limit of {MAX_ROWS} rows \
-             or of {MAX_ROW_VALUES} values in a row"
+            "{name}: {count} entries of shape {shape:?} pass the limit of {MAX_ROWS} runs of {BLOCK} values"
         );
         Ok(Self { source, destination })
     }

@@ -64,6 +64,12 @@ impl CheckedAttention {
         self.sequences.is_some_and(|sequences| sequences.query_starts.is_some())
     }
 
+    /// The window, if nothing is visible past the last query. A sequence then sees at most that many keys
+    /// more than it has queries.
+    pub fn closed_window(&self) -> Option<usize> {
+        self.window.filter(|_| self.causal || self.queries_are_last)
+    }
+
     /// The keys from the first that any query may see to the last.
     pub fn key_span(&self) -> Range<usize> {
         if self.sequences.is_some() {

@@ -87,6 +87,7 @@ impl<'a> Sequences<'a> {
                 .table
                 .map(|(table, _)| View::word_rows("page_table", table, count, width))
                 .transpose()?,
+            pool: if self.is_paged() { [k.batch(), k.tokens()] } else { [1, 1] },
             query_starts: (self.query_starts)
                 .map(|(starts, _)| View::words("query_starts", starts, count + 1))
                 .transpose()?,
@@ -104,6 +105,8 @@ pub(crate) struct CheckedSequences {
     pub lengths: View,
     /// A batch entry for each sequence.
     pub table: Option<View>,
+    /// The pages that it may name, and their size; ones without a table.
+    pub pool: [usize; 2],
     pub query_starts: Option<View>,
     /// What to plan for; the device may hold more.
     pub most_queries: usize,

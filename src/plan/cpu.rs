@@ -25,6 +25,7 @@ pub(super) fn allowance(problem: &CheckedAttention, threads: usize) -> Allowance
         partial_rows,
         row_bytes: (problem.stored_value_dim() + 2) * size_of::<f32>(),
         slab_bytes: 0,
+        list_items: [0; 2],
     }
 }
 

@@ -1,9 +1,9 @@
 //! What the planner knows about a GPU, and the choice between its two paths.
 
 use super::workspace::{Allowance, Room};
-use super::{Kernel, mma, vec, wide};
+use super::{Kernel, Pass, Passes, listing, mma, vec, wide};
 use crate::error::{Result, ensure, error};
-use crate::ops::CheckedAttention;
+use crate::ops::{CheckedAttention, CheckedSequences};
 use crate::spec::{kernels::PARTIAL_STATE_BYTES, turbo::BLOCK};
 use crate::{Error, ErrorKind, Format, Path, Settings};
 
@@ -33,13 +33,14 @@ impl Gpu {
 
     pub(super) fn allowance(&self, problem: &CheckedAttention, settings: &Settings) -> Allowance {
         let expands = mma::may_expand(problem, self, settings);
-        let [_, keys, heads, _] = problem.k.layout.shape;
-        let rows = problem.q.layout.batch().saturating_mul(heads).saturating_mul(keys);
+        let rows =
+            problem.q.layout.batch().saturating_mul(problem.k.layout.heads()).saturating_mul(problem.keys);
         Allowance {
             splits: 2 * self.multiprocessors,
             partial_rows: 256 * self.multiprocessors,
-            row_bytes: problem.value_runs() * (BLOCK * size_of::<f32>() + PARTIAL_STATE_BYTES),
+            row_bytes: partial_row_bytes(problem, Format::F32),
             slab_bytes: if expands { rows.saturating_mul(wide::expanded_bytes(problem)) } else { 0 },
+            list_items: listing::items(problem, self, settings),
         }
     }
 
@@ -48,7 +49,7 @@ impl Gpu {
         problem: &CheckedAttention,
         settings: &Settings,
         room: &Room,
-    ) -> Result<(Kernel, Grid)> {
+    ) -> Result<Passes> {
         for view in [&problem.k, &problem.v] {
             let (name, format) = (view.name, view.layout.format);
             ensure!(
@@ -57,43 +58,59 @@ impl Gpu {
                 "{name}: on a GPU, the address and strides of an {format} cache must be aligned to 16 bytes"
             );
         }
+        let forces_kernel = settings.mma_kernel.is_some() || settings.mma_layout.is_some();
+        let most_queries =
+            problem.sequences.map_or(problem.q.layout.tokens(), |sequences| sequences.most_queries);
         let request = Request {
             problem,
             gpu: self,
+            queries: Queries { least: 1, planned: most_queries, most: usize::MAX },
             shared_bytes: self.shared_bytes(settings),
-            needs_mma: settings.path == Some(Path::Mma)
-                || settings.mma_kernel.is_some()
-                || settings.mma_layout.is_some(),
+            needs_mma: settings.path == Some(Path::Mma) || forces_kernel,
             forced_splits: settings.splits,
             room,
         };
-        let mma = || mma::plan(&request, settings);
-        let (kernel, grid) = match settings.path {
-            Some(Path::Cpu) => {
-                Err(error!(Unsupported, "settings: the cpu path is forced, but cannot run on a GPU"))
-            }
-            Some(Path::Mma) => mma(),
-            Some(Path::Vec) => vec::plan(&request),
-            None if settings.avoid_mma => vec::plan(&request),
-            None if request.needs_mma => mma(),
-            None => mma().or_else(|_| vec::plan(&request)),
-        }?;
-        let blocks = grid.blocks(problem);
-        ensure!(
-            blocks <= i32::MAX as usize,
-            Unsupported,
-            "settings: {} splits make {blocks} thread blocks, which passes the limit of {}",
-            grid.splits,
-            i32::MAX
-        );
-        Ok((kernel, grid))
+        let whole = request.choose(settings)?;
+        let mut passes = [None, None, Some(whole)];
+        if forces_kernel || whole.kernel == Kernel::Vec {
+            return Ok(passes);
+        }
+        if let Some([bulk, remainder]) = mma::without_remainder(&request, &whole, settings) {
+            return Ok([None, Some(remainder), Some(bulk)]);
+        }
+        let mut least = 1;
+        for (index, most) in mma::narrow_limits(problem, most_queries).enumerate() {
+            let queries = Queries { least, planned: most, most };
+            passes[index] = Some(Request { queries, ..request }.choose(settings)?);
+            least = most + 1;
+        }
+        if least > 1 {
+            let queries = Queries { least, ..request.queries };
+            passes[2] = Some(Request { queries, ..request }.choose(settings)?);
+        }
+        Ok(passes)
     }
 }
 
+/// The size of a query row's partial result, with its values in `format`.
+pub(super) fn partial_row_bytes(problem: &CheckedAttention, format: Format) -> usize {
+    problem.value_runs() * (format.row_bytes(BLOCK) + PARTIAL_STATE_BYTES)
+}
+
+/// The sequences that a pass serves, by their queries, and the number that it is planned for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Queries {
+    pub least: usize,
+    pub planned: usize,
+    pub most: usize,
+}
+
 /// What a path is asked to plan.
+#[derive(Clone, Copy)]
 pub(super) struct Request<'a> {
     pub problem: &'a CheckedAttention,
     pub gpu: &'a Gpu,
+    pub queries: Queries,
     pub shared_bytes: usize,
     /// Whether a refusal of the MMA path reaches the caller.
     pub needs_mma: bool,
@@ -102,6 +119,29 @@ pub(super) struct Request<'a> {
 }
 
 impl Request<'_> {
+    fn choose(&self, settings: &Settings) -> Result<Pass> {
+        let mma = || mma::plan(self, settings);
+        let pass = match settings.path {
+            Some(Path::Cpu) => {
+                Err(error!(Unsupported, "settings: the cpu path is forced, but cannot run on a GPU"))
+            }
+            Some(Path::Mma) => mma(),
+            Some(Path::Vec) => vec::plan(self),
+            None if settings.avoid_mma => vec::plan(self),
+            None if self.needs_mma => mma(),
+            None => mma().or_else(|_| vec::plan(self)),
+        }?;
+        let blocks = pass.blocks(pass.part, self.problem.group());
+        ensure!(
+            blocks <= i32::MAX as usize,
+            Unsupported,
+            "settings: {} splits make {blocks} thread blocks, which passes the limit of {}",
+            pass.grid.splits,
+            i32::MAX
+        );
+        Ok(pass)
+    }
+
     pub fn refuse<T>(&self, reason: std::fmt::Arguments<'_>) -> Result<T> {
         // A refusal that only leads to another kernel is routine, and must not allocate.
         Err(if self.needs_mma {
@@ -116,13 +156,30 @@ impl Request<'_> {
         keys.div_ceil(tile_keys) + usize::from(self.problem.window.is_some())
     }
 
-    /// The splits nearest to `wanted` that the settings and the workspace allow.
-    pub fn clamp_splits(&self, wanted: usize) -> usize {
-        self.forced_splits.unwrap_or(self.room.clamp_splits(self.problem, wanted))
+    /// The most keys that one sequence's queries see between them.
+    pub fn keys(&self) -> usize {
+        let reach = self.problem.closed_window().map(|window| window + self.problem.q.layout.tokens());
+        self.problem.key_span().len().min(reach.unwrap_or(usize::MAX))
     }
 
-    pub fn keys(&self) -> usize {
-        self.problem.key_span().len()
+    /// The query rows of a sequence that share a KV head.
+    pub fn columns(&self) -> usize {
+        self.queries.planned * self.problem.group()
+    }
+
+    /// The most sequences that the pass can have.
+    pub fn sequences(&self) -> usize {
+        let (q, least) = (self.problem.q.layout, self.queries.least);
+        let most = (q.batch() * q.tokens() / least).max(1);
+        self.problem.sequences.map_or(q.batch(), |sequences| sequences.count().min(most))
+    }
+
+    /// Whether the blocks come from a list, unless the keys are expanded in slabs. One sequence needs none, as
+    /// its splits stay even whatever its length.
+    pub fn is_listed(&self) -> bool {
+        let needs_balance =
+            |sequences: CheckedSequences| sequences.count() > 1 && self.forced_splits.is_none();
+        self.problem.is_ragged() || self.problem.sequences.is_some_and(needs_balance)
     }
 
     /// A card that is held to less for a block is planned for as if it had that much in all.
@@ -134,15 +191,10 @@ impl Request<'_> {
 /// The thread blocks of an attention kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Grid {
-    pub column_blocks: usize,
-    pub head_blocks: usize,
+    pub block_columns: usize,
+    pub block_heads: usize,
+    /// In a list, what they would be if every sequence had the most keys.
     pub splits: usize,
     pub warps: usize,
     pub shared_bytes: usize,
-}
-
-impl Grid {
-    pub fn blocks(&self, problem: &CheckedAttention) -> usize {
-        (self.column_blocks * self.head_blocks * self.splits).saturating_mul(problem.q.layout.batch())
-    }
 }

@@ -1,10 +1,14 @@
 //! The choice among the kernels of the MMA path, and what their plans share.
 
-use super::gpu::{Gpu, Grid, Request};
-use super::{Kernel, narrow, wide};
+use std::ops::Range;
+
+use super::cut::Cut;
+use super::gpu::{Gpu, Queries, Request};
+use super::listing::BLOCK_OVERHEAD;
+use super::{Kernel, Pass, narrow, wide};
 use crate::Result;
 use crate::ops::CheckedAttention;
-use crate::spec::kernels::has_fragment_decoder;
+use crate::spec::kernels::{TILE_COLUMNS, has_fragment_decoder};
 use crate::{Format, MmaKernel, Path, Settings};
 
 /// Tensor cores truncate as they accumulate, so a sum's error grows with its keys. This many keep it under
@@ -14,31 +18,80 @@ pub(super) const LONGEST_SUM: usize = 131_072;
 /// Up to this many queries, the cache is never copied.
 const MOST_DECODE_QUERIES: usize = 40;
 
-/// Starting and ending a block takes about as long as this many rounds of tiles.
-const BLOCK_OVERHEAD: usize = 4;
+/// Up to this many columns, the narrow kernel is the fastest for every cache.
+const MOST_NARROW_COLUMNS: usize = 32;
 
-/// The splits that finish soonest, when `blocks` blocks each have `rounds` rounds of tiles to get through.
-pub(super) fn balanced_splits(blocks: usize, rounds: usize, multiprocessors: usize) -> usize {
+/// More waves than the fewest and this many would spend more on partial results than they save.
+const SPARE_WAVES: usize = 5;
+
+/// The splits that finish soonest, when `blocks` blocks each have `rounds` rounds of tiles to get through, and
+/// the rounds that the launch then takes.
+pub(super) fn balanced_splits(
+    cut: &Cut,
+    blocks: usize,
+    rounds: usize,
+    resident_blocks: usize,
+) -> (usize, usize) {
     let blocks = blocks.max(1);
-    let fewest_waves = blocks.div_ceil(multiprocessors);
-    (fewest_waves..fewest_waves + 4)
-        .map(|waves| (waves, (waves * multiprocessors / blocks).min(rounds).max(1)))
-        .min_by_key(|&(waves, splits)| waves * (rounds.div_ceil(splits) + BLOCK_OVERHEAD))
-        .map_or(1, |(_, splits)| splits)
+    let time = |splits: usize| {
+        (blocks * splits).div_ceil(resident_blocks) * (rounds.div_ceil(splits) + BLOCK_OVERHEAD)
+    };
+    let fewest_waves = blocks.div_ceil(resident_blocks);
+    (fewest_waves..=fewest_waves + SPARE_WAVES)
+        .map(|waves| cut.clamp_splits((waves * resident_blocks / blocks).min(rounds)))
+        .chain([cut.least_splits])
+        .map(|splits| (splits, time(splits)))
+        .min_by_key(|&(splits, time)| (time, splits))
+        .unwrap_or_default()
 }
 
-/// The kernel that is fastest for the problem's columns. Once it is `Slabs`, it stays so as they grow.
-fn preferred_kernel(problem: &CheckedAttention, gpu: &Gpu, settings: &Settings) -> MmaKernel {
+/// If a wide pass's last block of columns is nearly empty and makes it much slower: the passes that leave those
+/// queries to the narrow kernel. That reads the cache again, which pays only if it is quantised.
+pub(super) fn without_remainder(
+    request: &Request<'_>,
+    whole: &Pass,
+    settings: &Settings,
+) -> Option<[Pass; 2]> {
+    let (problem, block_columns) = (request.problem, whole.grid.block_columns);
+    let rounds = |pass: &Pass| if let Kernel::Wide(plan) = pass.kernel { Some(plan.rounds) } else { None };
+    let whole_rounds = rounds(whole).filter(|_| wide::expanded_bytes(problem) > 0 && !request.is_listed())?;
+    let (batch, queries, heads) =
+        (problem.q.layout.batch(), problem.q.layout.tokens(), problem.k.layout.heads());
+    let bulk = problem.columns() / block_columns * block_columns / problem.group();
+    if bulk == 0 || bulk == queries || (queries - bulk) * problem.group() > MOST_NARROW_COLUMNS {
+        return None;
+    }
+    let plan = |tokens: Range<usize>| {
+        let part = problem.part([0..batch, tokens.clone(), 0..heads]);
+        let queries = Queries { planned: tokens.len(), ..request.queries };
+        let pass = plan(&Request { problem: &part, queries, needs_mma: false, ..*request }, settings).ok()?;
+        Some(Pass { tokens: [tokens.start, tokens.end], ..pass })
+    };
+    let first =
+        plan(0..bulk).filter(|pass| rounds(pass).is_some_and(|rounds| 7 * rounds < 6 * whole_rounds))?;
+    Some([first, plan(bulk..queries)?])
+}
+
+/// The query counts up to which a ragged batch's sequences get narrow passes of their own: one tile of
+/// columns, and then several. A batch without prompts needs none.
+pub(super) fn narrow_limits(problem: &CheckedAttention, most_queries: usize) -> impl Iterator<Item = usize> {
+    let [few, more] = [TILE_COLUMNS, MOST_NARROW_COLUMNS].map(|columns| (columns / problem.group()).max(1));
+    let passes = if !problem.is_ragged() || most_queries <= more { 0 } else { 1 + usize::from(more > few) };
+    [few, more].into_iter().take(passes)
+}
+
+/// The kernel that is fastest for a sequence's queries. Once it is `Slabs`, it stays so as they grow.
+fn preferred_kernel(problem: &CheckedAttention, queries: usize, gpu: &Gpu, settings: &Settings) -> MmaKernel {
     let is_plain = wide::expanded_bytes(problem) == 0;
-    let is_prompt = problem.q.layout.tokens() > MOST_DECODE_QUERIES;
+    let is_prompt = queries > MOST_DECODE_QUERIES;
     let (most_narrow, most_wide) = match (wide::can_decode(problem, gpu), is_plain) {
-        (_, true) => (32, usize::MAX),
-        (true, false) => (32, if is_prompt { 512 } else { usize::MAX }),
+        (_, true) => (MOST_NARROW_COLUMNS, usize::MAX),
+        (true, false) => (MOST_NARROW_COLUMNS, if is_prompt { 640 } else { usize::MAX }),
         (false, false) if is_prompt => (128, 128),
         (false, false) => (usize::MAX, usize::MAX),
     };
     let forced = settings.mma_layout.map(|_| MmaKernel::Narrow).or(settings.mma_kernel);
-    forced.unwrap_or(match problem.columns() {
+    forced.unwrap_or(match queries * problem.group() {
         columns if columns <= most_narrow => MmaKernel::Narrow,
         columns if columns <= most_wide => MmaKernel::Wide,
         _ => MmaKernel::Slabs,
@@ -50,10 +103,11 @@ pub(super) fn may_expand(problem: &CheckedAttention, gpu: &Gpu, settings: &Setti
     settings.path.map_or(!settings.avoid_mma, |path| path == Path::Mma)
         && [problem.k, problem.v].iter().all(|view| has_fragment_decoder(view.layout.format))
         && wide::tile_dim(problem).is_some()
-        && preferred_kernel(problem, gpu, settings) == MmaKernel::Slabs
+        && !problem.is_ragged()
+        && preferred_kernel(problem, problem.q.layout.tokens(), gpu, settings) == MmaKernel::Slabs
 }
 
-pub(super) fn plan(request: &Request<'_>, settings: &Settings) -> Result<(Kernel, Grid)> {
+pub(super) fn plan(request: &Request<'_>, settings: &Settings) -> Result<Pass> {
     for format in [request.problem.k.layout.format, request.problem.v.layout.format] {
         if !has_fragment_decoder(format) {
             return request.refuse(format_args!("tensor cores do not give {format} accuracy"));
@@ -67,7 +121,7 @@ pub(super) fn plan(request: &Request<'_>, settings: &Settings) -> Result<(Kernel
         MmaKernel::Wide => wide::plan(request, false),
         MmaKernel::Slabs => wide::plan(request, true),
     };
-    let kernel = preferred_kernel(request.problem, request.gpu, settings);
+    let kernel = preferred_kernel(request.problem, request.queries.planned, request.gpu, settings);
     if settings.mma_kernel.is_some() || kernel == MmaKernel::Narrow {
         return plan(kernel);
     }

@@ -2,7 +2,9 @@
 //! device's facts and the settings, so it is tested without a GPU.
 
 mod cpu;
+mod cut;
 mod gpu;
+mod listing;
 mod mma;
 mod narrow;
 mod shared_memory;
@@ -13,6 +15,7 @@ mod wide;
 mod workspace;
 
 pub(crate) use gpu::{Gpu, Grid};
+pub(crate) use listing::Listing;
 pub(crate) use narrow::NarrowPlan;
 pub(crate) use shared_memory::{Side, TileLists};
 pub(crate) use wide::{WidePlan, expanded_sides};
@@ -34,6 +37,33 @@ pub(crate) enum Kernel {
     Wide(WidePlan),
 }
 
+/// One kernel's share of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Pass {
+    pub kernel: Kernel,
+    pub grid: Grid,
+    /// The first of Q's tokens that it serves, and the one after its last.
+    pub tokens: [usize; 2],
+    /// The most batch entries, queries and KV heads in a part.
+    pub part: [usize; 3],
+    pub listing: Option<Listing>,
+}
+
+impl Pass {
+    /// The thread blocks for a part of this size.
+    pub fn blocks(&self, [batch, queries, heads]: [usize; 3], group: usize) -> usize {
+        let Grid { block_columns, block_heads, splits, .. } = self.grid;
+        let unlisted = || ((queries * group).div_ceil(block_columns) * splits).saturating_mul(batch);
+        self.listing
+            .map_or_else(unlisted, |listing| listing.items)
+            .saturating_mul(heads.div_ceil(block_heads))
+    }
+}
+
+/// A ragged batch with prompts in it has a pass for each range of query counts, and a prompt may have one for its
+/// last few queries. Most calls have only the last.
+type Passes = [Option<Pass>; 3];
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Target<'a> {
     Cpu { threads: usize },
@@ -43,7 +73,9 @@ pub(crate) enum Target<'a> {
 /// How an attention call will run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
-    pub(crate) launch: Option<(Kernel, Grid)>,
+    passes: Passes,
+    /// Where a slab or a list starts in the workspace.
+    pub(crate) scratch_offset: usize,
     splits: usize,
     workspace_bytes: usize,
 }
@@ -58,29 +90,38 @@ impl Plan {
                     Unsupported,
                     "settings: the {path} path is forced, but cannot run on the CPU"
                 );
-                let room = Room::new(problem, cpu::allowance(problem, threads), settings);
+                let allowance = cpu::allowance(problem, threads);
+                let room = Room::new(problem, &allowance, settings);
+                let fitting = room.partial_rows(allowance.row_bytes).checked_div(problem.q.layout.rows());
                 let splits =
-                    settings.splits.unwrap_or(room.clamp_splits(problem, cpu::splits(problem, threads)));
-                Ok(Self { launch: None, splits, workspace_bytes: room.bytes() })
+                    settings.splits.unwrap_or(cpu::splits(problem, threads).min(fitting.unwrap_or(0)).max(1));
+                Ok(Self { passes: [None; 3], scratch_offset: 0, splits, workspace_bytes: room.bytes() })
             }
             Target::Gpu(gpu) => {
-                let room = Room::new(problem, gpu.allowance(problem, settings), settings);
-                let (kernel, grid) = gpu.choose(problem, settings, &room)?;
-                Ok(Self { launch: Some((kernel, grid)), splits: grid.splits, workspace_bytes: room.bytes() })
+                let room = Room::new(problem, &gpu.allowance(problem, settings), settings);
+                let passes = gpu.choose(problem, settings, &room)?;
+                let splits = passes.iter().flatten().map(|pass| pass.grid.splits).fold(1, usize::max);
+                Ok(Self { passes, scratch_offset: room.partial_bytes, splits, workspace_bytes: room.bytes() })
             }
         }
     }
 
-    /// The code that serves the call.
+    /// None on the CPU.
+    pub(crate) fn passes(&self) -> impl Iterator<Item = &Pass> {
+        self.passes.iter().flatten()
+    }
+
+    /// The code that serves the call, or in a ragged batch its sequences with the most queries.
     pub fn path(&self) -> Path {
-        match self.launch {
+        match self.passes().last().map(|pass| &pass.kernel) {
             None => Path::Cpu,
-            Some((Kernel::Vec, _)) => Path::Vec,
+            Some(Kernel::Vec) => Path::Vec,
             Some(_) => Path::Mma,
         }
     }
 
-    /// The parts that the keys are split into.
+    /// The parts that the keys are split into. Unless they are forced, a GPU chooses them for each of several
+    /// [`Sequences`](crate::Sequences) when the call runs, and this is the number for equal ones.
     pub fn splits(&self) -> usize {
         self.splits
     }
@@ -115,12 +156,19 @@ impl Plan {
 impl fmt::Display for Plan {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} path, {} splits", self.path(), self.splits)?;
-        match self.launch {
-            Some((Kernel::Narrow(NarrowPlan { layout, .. }), _)) => write!(formatter, ", narrow, {layout:?}"),
-            Some((Kernel::Wide(WidePlan { layout, slab_keys, .. }), _)) => {
-                write!(formatter, ", {}, {layout:?}", if slab_keys.is_some() { "slabs" } else { "wide" })
+        self.passes().try_for_each(|pass| {
+            match pass.kernel {
+                Kernel::Narrow(NarrowPlan { layout, .. }) => write!(formatter, ", narrow, {layout:?}")?,
+                Kernel::Wide(WidePlan { layout, slab_keys, .. }) => {
+                    write!(
+                        formatter,
+                        ", {}, {layout:?}",
+                        if slab_keys.is_some() { "slabs" } else { "wide" }
+                    )?;
+                }
+                Kernel::Vec => {}
             }
-            _ => Ok(()),
-        }
+            if pass.listing.is_some() { write!(formatter, ", listed") } else { Ok(()) }
+        })
     }
 }

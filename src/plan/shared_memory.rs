@@ -1,8 +1,9 @@
 //! The pieces of shared memory that the MMA kernels have in common.
 
-use crate::Format;
+use super::gpu::Request;
 use crate::ops::{CheckedAttention, View};
 use crate::spec::kernels::{TABLE_ENTRY_BYTES, TILE_KEYS, table_codes};
+use crate::{Format, Result};
 
 /// Copies move aligned words of this size.
 const WORD: usize = 16;
@@ -29,7 +30,9 @@ impl Side {
         let row = (heads - 1) * head_stride + view.layout.row_bytes();
         // Fragment loads are free of conflicts when the rows that lanes read are an odd number of words apart.
         let conflicts = token_stride.is_multiple_of(2 * WORD);
-        let whole = may_be_whole && token_stride == row && !(conflicts && row >= SHORTEST_PADDED_ROW);
+        let spans_pages = view.is_pool && view.layout.tokens() < TILE_KEYS;
+        let whole =
+            may_be_whole && !spans_pages && token_stride == row && !(conflicts && row >= SHORTEST_PADDED_ROW);
         let pitch = if whole {
             row
         } else {
@@ -42,6 +45,21 @@ impl Side {
         let bytes = (SKEW + (TILE_KEYS - 1) * pitch + row).next_multiple_of(WORD);
         Self { offset, pitch, copies: if whole { 1 } else { TILE_KEYS }, bytes }
     }
+}
+
+/// A row's misalignment must follow from its place in a tile, whatever page it is in.
+pub(super) fn check_pages(request: &Request<'_>) -> Result<()> {
+    for View { name, layout, .. } in
+        [&request.problem.k, &request.problem.v].into_iter().filter(|view| view.is_pool)
+    {
+        let [page_stride, token_stride, _] = layout.strides;
+        if !(page_stride | (layout.tokens() * token_stride)).is_multiple_of(WORD) {
+            return request.refuse(format_args!(
+                "{name}'s page stride, and its page size times its token stride, must be multiples of {WORD} bytes"
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// Where a block notes what the mask tensor does to its tiles.

@@ -1,14 +1,14 @@
 //! Plans calls for made-up GPUs, so that each card's limits are checked without the card.
 
-use std::{ffi::OsString, ops::RangeBounds, sync::LazyLock};
+use std::{ffi::OsString, sync::LazyLock};
 
-use super::{Gpu, Grid, Plan, Target};
+use super::{Gpu, Kernel, Pass, Plan, Target};
 use crate::Format::{self, Bf16, F16, F32, Q4_0, Q8_0, Turbo2, Turbo3, Turbo4};
-use crate::limits::{MAX_EXTENT, MAX_SPLITS};
+use crate::limits::{MAX_EXTENT, MAX_ROWS, MAX_SPLITS};
 use crate::ops::CheckedAttention;
-use crate::spec::kernels::{PARTIAL_STATE_BYTES, has_fragment_decoder};
+use crate::spec::kernels::{LIST_ITEM_BYTES, PARTIAL_STATE_BYTES, has_fragment_decoder};
 use crate::spec::turbo::BLOCK;
-use crate::{Attention, ErrorKind, Layout, Path, Result, Settings, Tensor};
+use crate::{Attention, ErrorKind, Layout, MemoryMut, Path, Result, Sequences, Settings, Tensor};
 
 const KB: usize = 1024;
 const MOST_WARPS: usize = 32;
@@ -63,6 +63,10 @@ struct Call {
     keys: usize,
     masked: bool,
     window: Option<usize>,
+    /// Zero for a contiguous cache.
+    page: usize,
+    /// It needs pages.
+    ragged: bool,
 }
 
 /// A decode step of Llama-3.1-8B.
@@ -76,19 +80,29 @@ const DECODE: Call = Call {
     keys: 32_768,
     masked: false,
     window: None,
+    page: 0,
+    ragged: false,
 };
 
 impl Call {
     fn problem(&self) -> CheckedAttention {
-        let tensor = |format, tokens, heads, dim| {
-            Tensor::placeholder(Layout::packed(format, [self.batch, tokens, heads, dim]))
-        };
-        let rows = |dim| tensor(F32, self.queries, self.kv_heads * self.group, dim);
-        let cache = |format, dim| tensor(format, self.keys, self.kv_heads, dim);
+        let tensor = |format, shape| Tensor::placeholder(Layout::packed(format, shape));
+        let is_ragged = self.ragged && self.page > 0;
+        let [batch, tokens] =
+            if is_ragged { [1, self.batch * self.queries] } else { [self.batch, self.queries] };
+        let rows = |dim| tensor(F32, [batch, tokens, self.kv_heads * self.group, dim]);
+        let [entries, keys] = if self.page > 0 { [1000, self.page] } else { [self.batch, self.keys] };
+        let cache = |format, dim| tensor(format, [entries, keys, self.kv_heads, dim]);
         let (k, v) = (cache(self.formats.0, self.dims.0), cache(self.formats.1, self.dims.1));
         let mut attention = Attention::new(rows(self.dims.0), k, v).causal(!self.masked);
         if self.masked {
-            attention = attention.mask(tensor(F16, self.queries, 1, self.keys));
+            attention = attention.mask(tensor(F16, [batch, tokens, 1, self.keys]));
+        }
+        if self.page > 0 {
+            let none = MemoryMut::none;
+            let paged = Sequences::new(self.batch, none()).paged(none(), self.keys.div_ceil(self.page));
+            let sequences = if is_ragged { paged.ragged(none(), self.queries) } else { paged };
+            attention = attention.sequences(sequences.most_keys(self.keys));
         }
         if let Some(window) = self.window {
             attention = attention.window(window);
@@ -123,6 +137,8 @@ fn calls(formats: &[Format], dims: &[(usize, usize)], shapes: usize) -> Vec<Call
                 keys: pick(&[0, 1, 15, 17, 256, 1000, 4096, 32_768, 131_072, 1 << 20]),
                 masked: pick(&[0, 1]) == 1,
                 window: Some(pick(&[0, 0, 0, 1, 128, 4096])).filter(|&window| window > 0),
+                page: pick(&[0, 0, 0, 8, 16, 256]),
+                ragged: pick(&[0, 1]) == 1,
             }));
         }
     }
@@ -135,23 +151,25 @@ fn calls_of_every_kind(shapes: usize) -> Vec<Call> {
 }
 
 /// Plans every kind of call on every card: freely, on the VEC path, and with splits or memory set.
-fn for_each_plan(check: impl Fn(&Gpu, &Settings, &Call, &Plan, Grid) -> bool) {
+fn for_each_pass(check: impl Fn(&Gpu, &Settings, &Call, &Plan, &Pass) -> bool) {
     let calls = calls_of_every_kind(8);
     for settings in [
         Settings::default(),
         forcing(Path::Vec),
         Settings { splits: Some(7), ..Settings::default() },
         Settings { shared_memory_limit: Some(48 * KB), ..Settings::default() },
+        Settings { workspace_limit: Some(100 * KB), ..Settings::default() },
     ] {
         for gpu in cards() {
             for call in &calls {
                 let plan = call.plan(&gpu, &settings);
-                let grid = plan.launch.unwrap().1;
-                assert!(
-                    check(&gpu, &settings, call, &plan, grid),
-                    "{}: {call:?} with {settings:?} gets {plan}: {grid:?}",
-                    gpu.name
-                );
+                for pass in plan.passes() {
+                    assert!(
+                        check(&gpu, &settings, call, &plan, pass),
+                        "{}: {call:?} with {settings:?} gets {plan}: {pass:?}",
+                        gpu.name
+                    );
+                }
             }
         }
     }
@@ -159,54 +177,73 @@ fn for_each_plan(check: impl Fn(&Gpu, &Settings, &Call, &Plan, Grid) -> bool) {
 
 #[test]
 fn blocks_stay_within_the_card() {
-    for_each_plan(|gpu, settings, call, _, grid| {
+    for_each_pass(|gpu, settings, call, _, pass @ Pass { grid, .. }| {
         grid.shared_bytes <= gpu.shared_bytes_per_block
             && settings.shared_memory_limit.is_none_or(|limit| grid.shared_bytes <= limit)
             && (1..=MOST_WARPS).contains(&grid.warps)
-            && (1..=i32::MAX as usize).contains(&grid.blocks(&call.problem()))
+            && (1..=i32::MAX as usize).contains(&pass.blocks(pass.part, call.group))
     });
 }
 
 #[test]
-fn partial_results_fit_the_workspace() {
-    for_each_plan(|_, settings, call, plan, grid| {
+fn partial_results_and_lists_fit_the_workspace() {
+    for_each_pass(|_, settings, call, plan, Pass { kernel, grid, part, listing, .. }| {
         // The parts of a call run in turn, and reuse the same partial results.
-        let [batch, queries, kv_heads] = match plan.launch {
-            Some((super::Kernel::Wide(wide), _)) => wide.part,
-            _ => [call.batch, call.queries, call.kv_heads],
-        };
-        let runs = batch * queries * kv_heads * call.group * call.dims.1.div_ceil(BLOCK);
-        let states = (grid.splits * runs * PARTIAL_STATE_BYTES).next_multiple_of(128);
-        let values = grid.splits * runs * BLOCK * size_of::<f32>();
-        plan.splits() == grid.splits
-            && settings.splits.is_none_or(|forced| grid.splits == forced)
+        let unlisted =
+            if grid.splits > 1 { part.iter().product::<usize>() * call.group * grid.splits } else { 0 };
+        let runs = listing.map_or(unlisted, |listing| listing.partial_rows) * call.dims.1.div_ceil(BLOCK);
+        let states = (runs * PARTIAL_STATE_BYTES).next_multiple_of(128);
+        let values = runs * if *kernel == Kernel::Vec { F32 } else { F16 }.row_bytes(BLOCK);
+        let list = listing.map_or(0, |listing| (listing.items + listing.merges) * LIST_ITEM_BYTES);
+        settings.splits.is_none_or(|forced| grid.splits == forced && plan.splits() == forced)
             && (1..=MAX_SPLITS).contains(&grid.splits)
-            && (grid.splits == 1 || states + values <= plan.workspace_bytes())
+            && states + values <= plan.scratch_offset
+            && plan.scratch_offset + list <= plan.workspace_bytes()
+            && (*settings != Settings::default() || plan.workspace_bytes() <= 128 * KB * KB)
     });
 }
 
-fn assert_turbo_gets_mma(keys: impl RangeBounds<usize>) {
-    let mut calls = calls(&TURBO, &[(64, 64), (128, 128), (256, 256)], 200);
-    calls.retain(|call| keys.contains(&call.keys));
-    assert!(!calls.is_empty());
+#[test]
+fn a_list_has_room_for_the_blocks_of_equal_sequences() {
+    for_each_pass(|_, settings, call, _, Pass { grid, part: [batch, tokens, _], listing, .. }| {
+        listing.is_none_or(|listing| {
+            let queries = call.queries.min(*tokens);
+            let is_served = (listing.queries.least..=listing.queries.most).contains(&call.queries);
+            let blocks = batch * tokens / queries * (queries * call.group).div_ceil(grid.block_columns);
+            !is_served || blocks * settings.splits.unwrap_or(1) <= listing.items
+        })
+    });
+}
+
+#[test]
+fn turbo_heads_up_to_256_get_the_mma_path_on_every_card() {
+    let calls = calls(&TURBO, &[(64, 64), (128, 128), (256, 256)], 200);
     for gpu in cards() {
         for call in &calls {
             let reason = || call.try_plan(&gpu, &forcing(Path::Mma)).err();
-            let path = call.plan(&gpu, &Settings::default()).path();
-            assert_eq!(path, Path::Mma, "{}: {call:?}: {:?}", gpu.name, reason());
+            let plan = call.plan(&gpu, &Settings::default());
+            let is_mma = plan.passes().all(|pass| pass.kernel != Kernel::Vec);
+            assert!(is_mma, "{}: {call:?}: {:?}", gpu.name, reason());
         }
     }
 }
 
 #[test]
-fn turbo_heads_up_to_256_get_the_mma_path_on_every_card() {
-    assert_turbo_gets_mma(..=131_072);
-}
+fn passes_serve_each_query_once() {
+    let (gpu, settings) = (card("H100"), Settings::default());
+    let tokens = |queries| {
+        Call { queries, ..DECODE }.plan(&gpu, &settings).passes().map(|pass| pass.tokens).collect::<Vec<_>>()
+    };
+    assert_eq!(tokens(512), [[0, 512]]);
+    assert_eq!(tokens(33), [[32, 33], [0, 32]]);
 
-#[test]
-#[ignore = "fails: the narrow kernel cannot run in parts, so many rows over many keys go to VEC"]
-fn turbo_keeps_the_mma_path_past_128k_keys() {
-    assert_turbo_gets_mma(131_073..);
+    let counts = |queries| {
+        let plan = Call { queries, batch: 8, page: 16, ragged: true, ..DECODE }.plan(&gpu, &settings);
+        let served = plan.passes().filter_map(|pass| pass.listing).map(|listing| listing.queries);
+        served.map(|queries| [queries.least, queries.most]).collect::<Vec<_>>()
+    };
+    assert_eq!(counts(8), [[1, usize::MAX]]);
+    assert_eq!(counts(512), [[1, 2], [3, 8], [9, usize::MAX]]);
 }
 
 #[test]
@@ -218,7 +255,8 @@ fn the_workspace_never_shrinks_as_a_dimension_grows() {
         |call| &mut call.kv_heads,
         |call| &mut call.group,
     ];
-    let calls = calls_of_every_kind(1);
+    let mut calls = calls_of_every_kind(1);
+    calls.retain(|call| call.batch * call.queries * call.kv_heads * call.group <= MAX_ROWS / 128);
     for gpu in cards() {
         let bytes = |call: Call| call.plan(&gpu, &Settings::default()).workspace_bytes();
         for (&start, dimension) in calls.iter().zip(dimensions.iter().cycle()) {
@@ -241,10 +279,10 @@ fn the_workspace_never_shrinks_as_a_dimension_grows() {
 fn a_long_cache_is_split_until_most_multiprocessors_have_work() {
     for gpu in cards() {
         for path in [Path::Mma, Path::Vec] {
-            let grid = DECODE.plan(&gpu, &forcing(path)).launch.unwrap().1;
+            let pass = *DECODE.plan(&gpu, &forcing(path)).passes().last().unwrap();
             assert!(
-                2 * grid.blocks(&DECODE.problem()) > gpu.multiprocessors,
-                "{}: {path}: {grid:?}",
+                2 * pass.blocks(pass.part, DECODE.group) > gpu.multiprocessors,
+                "{}: {path}: {pass:?}",
                 gpu.name
             );
         }

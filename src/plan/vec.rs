@@ -1,7 +1,10 @@
 //! Plans for the VEC path.
 
-use super::Kernel;
+use super::cut::{Cut, Needs};
 use super::gpu::{Grid, Request};
+use super::listing::{Listing, Pace};
+use super::{Kernel, Pass};
+use crate::Format;
 use crate::error::{Result, error};
 use crate::spec::kernels::{VEC_COLUMNS, VEC_WARP_EXTRA_BYTES};
 use crate::spec::turbo::BLOCK;
@@ -12,7 +15,7 @@ const TILE_KEYS: usize = 32 / VEC_COLUMNS;
 /// A split adds up no more keys than this if there is room, which bounds its rounding error.
 const LONGEST_SPLIT: usize = 16_384;
 
-pub(super) fn plan(request: &Request<'_>) -> Result<(Kernel, Grid)> {
+pub(super) fn plan(request: &Request<'_>) -> Result<Pass> {
     let problem = request.problem;
     let rows_bytes = |dim: usize| VEC_COLUMNS * dim.next_multiple_of(BLOCK) * size_of::<f32>();
     let shared_bytes = |warps: usize| {
@@ -28,15 +31,23 @@ pub(super) fn plan(request: &Request<'_>) -> Result<(Kernel, Grid)> {
             request.shared_bytes
         )
     })?;
-    let mut grid = Grid {
-        column_blocks: problem.columns().div_ceil(VEC_COLUMNS),
-        head_blocks: problem.k.layout.heads(),
-        splits: 1,
-        warps,
-        shared_bytes: shared_bytes(warps),
+    let pace = Pace {
+        resident_blocks: request.gpu.multiprocessors * RESIDENT_WARPS / warps,
+        round_keys: warps * TILE_KEYS,
+        longest_split: usize::MAX,
     };
-    let resident = request.gpu.multiprocessors * RESIDENT_WARPS / warps;
-    let to_fill = (resident / grid.blocks(problem).max(1)).min(request.keys().div_ceil(warps * TILE_KEYS));
-    grid.splits = request.clamp_splits(to_fill.max(request.keys().div_ceil(LONGEST_SPLIT)));
-    Ok((Kernel::Vec, grid))
+    let cut = Cut::new(
+        request,
+        Needs {
+            partial_format: Format::F32,
+            slab_key_bytes: 0,
+            longest_split: pace.longest_split,
+            block_heads: 1,
+        },
+    )?;
+    let to_fill = pace.resident_blocks / cut.blocks(request, VEC_COLUMNS, 1).max(1);
+    let wanted = to_fill.min(cut.keys.div_ceil(pace.round_keys)).max(cut.keys.div_ceil(LONGEST_SPLIT));
+    let (splits, shared_bytes) = (cut.clamp_splits(wanted), shared_bytes(warps));
+    let grid = Grid { block_columns: VEC_COLUMNS, block_heads: 1, splits, warps, shared_bytes };
+    Ok(cut.pass(request, Kernel::Vec, grid, Listing::new(request, &cut, &grid, pace)))
 }

@@ -1,10 +1,11 @@
-//! Sizes the workspace: one partial result for each query row and split, then a slab.
+//! Sizes the workspace: one partial result for each query row and split, then a slab or a list of blocks.
 //!
 //! The size comes from bounds and not from the plan, which is what keeps it monotonic in the shape.
 
 use crate::Settings;
 use crate::limits::MAX_SPLITS;
 use crate::ops::CheckedAttention;
+use crate::spec::kernels::LIST_ITEM_BYTES;
 
 const DEFAULT_LIMIT: usize = 128 << 20;
 /// No split is worth making for fewer keys.
@@ -20,17 +21,20 @@ pub(super) struct Allowance {
     /// The size of one partial result.
     pub row_bytes: usize,
     pub slab_bytes: usize,
+    /// What a list cannot do without, and what it could use.
+    pub list_items: [usize; 2],
 }
 
 pub(super) struct Room {
-    /// Query rows times splits.
-    pub partial_rows: usize,
+    /// The bytes of the partial results themselves, and of their region.
+    result_bytes: usize,
     pub partial_bytes: usize,
     pub slab_bytes: usize,
+    pub list_items: usize,
 }
 
 impl Room {
-    pub fn new(problem: &CheckedAttention, allowance: Allowance, settings: &Settings) -> Self {
+    pub fn new(problem: &CheckedAttention, allowance: &Allowance, settings: &Settings) -> Self {
         let (rows, limit) = (problem.q.layout.rows(), settings.workspace_limit.unwrap_or(DEFAULT_LIMIT));
         // A third is plenty for partial results, and leaves slabs of a useful size.
         let partial_limit = limit / 3;
@@ -39,21 +43,22 @@ impl Room {
         let splits = problem.keys.div_ceil(LEAST_SPLIT_KEYS).min(allowance.splits).min(MAX_SPLITS);
         let chosen_rows = if splits > 1 { (rows * splits).min(most_rows) } else { 0 };
         let forced_rows = settings.splits.filter(|&splits| splits > 1).map_or(0, |splits| rows * splits);
-        let partial_rows = chosen_rows.max(forced_rows);
-        let partial_bytes = match partial_rows {
+        let result_bytes = chosen_rows.max(forced_rows) * allowance.row_bytes;
+        let partial_bytes = match result_bytes {
             0 => 0,
-            rows => (rows * allowance.row_bytes + ALIGNMENT).next_multiple_of(ALIGNMENT),
+            bytes => (bytes + ALIGNMENT).next_multiple_of(ALIGNMENT),
         };
-        let slab_bytes = allowance.slab_bytes.min((limit - partial_limit) / ALIGNMENT * ALIGNMENT);
-        Self { partial_rows, partial_bytes, slab_bytes }
+        let rest = (limit - partial_limit) / ALIGNMENT * ALIGNMENT;
+        let list_items = (rest / LIST_ITEM_BYTES).clamp(allowance.list_items[0], allowance.list_items[1]);
+        Self { result_bytes, partial_bytes, slab_bytes: allowance.slab_bytes.min(rest), list_items }
     }
 
-    /// The splits nearest to `wanted` that there is room for.
-    pub fn clamp_splits(&self, problem: &CheckedAttention, wanted: usize) -> usize {
-        wanted.min(self.partial_rows.checked_div(problem.q.layout.rows()).unwrap_or(0)).max(1)
+    /// Query rows times splits that fit, at `row_bytes` each.
+    pub fn partial_rows(&self, row_bytes: usize) -> usize {
+        self.result_bytes / row_bytes
     }
 
     pub fn bytes(&self) -> usize {
-        self.partial_bytes + self.slab_bytes
+        self.partial_bytes + self.slab_bytes.max(self.list_items * LIST_ITEM_BYTES)
     }
 }

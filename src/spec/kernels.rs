@@ -22,7 +22,16 @@ pub const MERGE_BATCH: usize = 17;
 /// Bytes of softmax state beside each run of a partial result.
 pub const PARTIAL_STATE_BYTES: usize = 16;
 
-/// Runs of 128 values that a block of the write kernel encodes, four in each warp.
+/// Warps of the kernel that lists blocks. Each tries one limit on a split's keys.
+pub const LIST_WARPS: usize = 16;
+/// The most times over that the splits in a list may fill the GPU.
+pub const LIST_WAVES: usize = 2;
+/// Bytes in an item of a list.
+pub const LIST_ITEM_BYTES: usize = 32;
+
+/// Bytes that a warp of the copy kernel moves.
+pub const COPY_PIECE_BYTES: usize = 2048;
+/// Runs of 128 values that a block of the write or shift kernel encodes, four in each warp.
 pub const WRITE_RUNS: usize = 16;
 
 /// What a narrow kernel is compiled for besides its formats: the things that change its registers.

@@ -1,6 +1,7 @@
 // Attention on tensor cores for a few queries, read straight from the cache's bytes.
 #pragma once
 
+#include "attention/faults.cuh"
 #include "attention/narrow/results.cuh"
 #include "attention/narrow/ring.cuh"
 #include "attention/schedule.cuh"
@@ -16,7 +17,9 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
   using Values = TileOperand<FragmentDecoder<kValue, kKey>, kValueDim - kSlack, kValueDim>;
   const AttentionParams& attention = params.attention;
   const int warp = warp_index();
-  const BlockWork work(attention, params.heads, params.column_groups.value * 8 * kTiles, kTileKeys);
+  const bool guesses = BlockWork::can_guess(attention);
+  BlockWork work(attention, params.heads, params.block_columns.value, kTileKeys, guesses);
+  if (work.columns == 0) return;
   const WarpRole role(params, work, 8 * kTiles, warp);
   TileSchedule<kTileKeys> schedule(attention, params.lists, work, role.team);
   Ring ring(params, work, role);
@@ -39,6 +42,8 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
 
   // Q goes first, and only one tile a team follows it, since loads wait behind those queued before them.
   stager.load();
+  const FaultCheck<kTileKeys> faults(attention, work);
+  if (guesses) work.settle(attention, kTileKeys), schedule.count_turns();
   ring.start();
   const bool saw_hidden = schedule.summarise();
   stager.finish(QueryStore<Keys>{params});
@@ -54,7 +59,7 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
     ring.fill(slot, slot < tiles, [&] { return schedule[slot].first_key; });
   }
 
-  Accumulator<Values, kTiles> accumulator;
+  Accumulator<Values, kTiles> accumulator(faults.starting_sum());
   uint32_t masked_tiles = 0;
   for (int index = 0; index < tiles; ++index, masked_tiles >>= 1) {
     if (index % 32 == 0) masked_tiles = __ballot_sync(kAllLanes, schedule[index + lane_index()].needs_mask);

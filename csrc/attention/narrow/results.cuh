@@ -73,7 +73,7 @@ DEVICE void write_results(const NarrowParams& params, const BlockWork& work, con
           return *reinterpret_cast<const float4*>(memory.sum(warp_of(team), row.place, first + offset));
         });
     UNROLL for (int i = 0; i < kShare; ++i) result.values[i] *= Values::kUnit;
-    write_result<kF16>(params.attention, row.column, first, work.entry, result,
+    write_result<kF16>(params.attention, work, row.column, first, result,
                        row.live && first / kRun < params.attention.value_runs);
   }
 }

@@ -33,8 +33,11 @@ class RingBase {
     return mine;
   }
   DEVICE CopyPattern* patterns() const { return shared_at<CopyPattern>(params_.copy_table); }
-  DEVICE Segment segment(const CopyPattern pattern, int slot, int first_key) const {
-    return pattern.segment(slot_offset(slot), first_key, min(kTileKeys, params_.attention.keys - first_key));
+  DEVICE Segment segment(const CopyPattern pattern, int slot, int first_key, bool guesses = false) const {
+    const Pages pages = work_.pages(params_.attention);
+    const int key = first_key + pattern.token;
+    return pattern.segment(slot_offset(slot), guesses ? pages.guess(key) : pages.of(key),
+                           first_key & params_.attention.k.page_mask, min(kTileKeys, work_.keys - first_key));
   }
   DEVICE void step() {
     if (++slot_ == params_.slots) slot_ = 0, parity_ ^= 1;
@@ -59,8 +62,8 @@ class Ring : public RingBase {
  public:
   using RingBase::RingBase;
 
-  // The block must synchronise between this and `start`. It reads no input: the L2 cache is coherent, so
-  // prefetching is safe while an earlier kernel is still writing the rows.
+  // The block must synchronise between this and `start`. The L2 cache is coherent, so prefetching is safe
+  // while an earlier kernel is still writing the rows, and a wrong guess at a page does no harm.
   DEVICE void prepare() {
     if (role_.member >= params_.early_tiles) return;
     const CopyPattern pattern = describe_copies();
@@ -73,7 +76,7 @@ class Ring : public RingBase {
     for (int turn = role_.member; turn < params_.early_tiles; turn += params_.team_warps.value) {
       const int tile = role_.team + turn * params_.lists.teams.value;
       if (tile >= work_.tiles) return;
-      const Segment mine = segment(pattern, 0, work_.first_key_of(tile));
+      const Segment mine = segment(pattern, 0, work_.first_key_of(tile), true);
       if (mine.bytes) prefetch_bulk(mine.source, mine.bytes);
       if (turn == 0) first_ = mine;
     }
@@ -81,7 +84,9 @@ class Ring : public RingBase {
 
   // Fetches the team's first tile.
   DEVICE void start() {
-    if (take_turn() && role_.team < work_.tiles) copy(0, first_);
+    if (!take_turn() || role_.team >= work_.tiles) return;
+    if (BlockWork::can_guess(params_.attention)) first_ = lane_segment(0, work_.first_key_of(role_.team));
+    copy(0, first_);
   }
 
   // Orders the ordinary uses of a slot that this thread made or waited for before the next copy into it.

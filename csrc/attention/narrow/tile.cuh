@@ -108,6 +108,10 @@ struct Accumulator {
   // For columns 2t and 2t + 1. The sums of weights cover only this lane's rows.
   Softmax softmax[kTiles][2];
 
+  DEVICE explicit Accumulator(float starting_sum) {
+    UNROLL for (int i = 0; i < 2 * kTiles; ++i) softmax[i / 2][i % 2].sum = starting_sum;
+  }
+
   // Turns scores into weights. The reference follows the largest product of a weight and its row's scale.
   DEVICE void weigh(FragmentC (&scores)[kTiles], const ValueSurvey& survey) {
     bool too_large = false;
@@ -179,7 +183,7 @@ DEVICE void mask_scores(FragmentC (&scores)[kTiles], const NarrowParams& params,
   UNROLL for (int tile = 0; tile < kTiles; ++tile) {
     UNROLL for (int i = 0; i < 2; ++i) {
       const int column = 8 * tile + 2 * (lane % 4) + i;
-      const RowMask mask(params.attention, role.column(work, column).row(params.attention));
+      const RowMask mask(params.attention, work, role.column(work, column).row(params.attention));
       UNROLL for (int half = 0; half < 2; ++half) {
         scores[tile][i + 2 * half] = mask.apply(scores[tile][i + 2 * half], mask.entry(keys[half]));
       }

@@ -147,47 +147,64 @@ class TileFiller {
   DEVICE void stage(Item item, int slot) const {
     const CopyPattern* side_patterns = patterns() + item.values() * kTileKeys;
     const int pitch = packed_sides()[item.values()].pitch, first_key = item.first_key() + first_row();
+    const Pages pages = work_.pages(params_.attention);
+    const int page_mask = params_.attention.k.page_mask;
     if (item.first_key() + kKeys >= regular_keys_) {
 #pragma unroll 1
       for (int group = 0; group < (pitch ? kPackedGroups : 0); ++group) {
-        const int key = first_key + group * kTileKeys, keys = min(kTileKeys, params_.attention.keys - key);
+        const int key = first_key + group * kTileKeys, keys = min(kTileKeys, work_.keys - key);
         side_patterns[lane_index() / 2]
-            .segment(packed_at(slot, group), key, keys)
+            .segment(packed_at(slot, group), pages.of(key + lane_index() / 2), key & page_mask, keys)
             .copy_share(lane_index() % 2, 2);
       }
       return;
     }
     // Eight lanes share a row, since a copy costs more the more rows it touches.
     const CopyPattern pattern = side_patterns[lane_index() / 8];
-    const char* source = pattern.source + uint32_t(first_key) * pattern.token_stride;
+    const char* sources[kPackedGroups];
+    UNROLL for (int group = 0; group < kPackedGroups; ++group) {
+      const int key = first_key + group * kTileKeys;
+      sources[group] = pattern.source_in(pages.of(key), key & page_mask);
+    }
     const int destination = packed_at(slot, 0) + pattern.destination;
 #pragma unroll 1
     for (int done = 0; done < pitch; done += 8 * 16) {
       const int offset = done + lane_index() % 8 * 16;
       UNROLL for (int row = 0; row < kRows; row += 4) {
         copy_async_if(destination + row / kTileKeys * params_.packed_bytes + row % kTileKeys * pitch + offset,
-                      source + row * pattern.token_stride + offset, offset < pattern.length);
+                      sources[row / kTileKeys] + row % kTileKeys * pattern.token_stride + offset,
+                      offset < pattern.length);
       }
     }
   }
 
-  // Whether every fourth row has the same misalignment, and only the last row's words can pass the end.
+  // Whether every fourth row of 16 has the same page and misalignment, and only the last key's words can pass
+  // the tensor's end.
   DEVICE bool is_regular(bool values) const {
-    return tensor(values).token_stride >= 16 && tensor(values).token_stride % 4 == 0;
+    const RowTensor& rows = tensor(values);
+    return rows.token_stride >= 16 && rows.token_stride % 4 == 0 &&
+           (!is_pool(rows) ||
+            (rows.page_mask >= kTileKeys - 1 && is_aligned(params_.sides[values].packed.end, 16)));
   }
 
+  // A box is the warp's rows, or a page if that is shorter. Each has a lane.
   DEVICE void copy_boxes(const RingCursor<Keys>& cursor, Item item, int barrier) const {
     const RowTensor& rows = tensor(item.values());
+    const int row = lane_index() * ((rows.page_mask & (kRows - 1)) + 1),
+              key = item.first_key() + first_row() + row;
+    const int batch = work_.pages(params_.attention).batch_entry(rows, key);
     if (lane_index() == 0) {
       arrive_expecting(barrier, Keys::kBytes / kGroupWarps);
-      UNROLL for (int panel = 0; panel < Keys::kPanels; ++panel) {
-        // An axis that is broadcast has one entry in the map.
-        copy_box(cursor.tile() + Keys::offset(first_row(), panel * kPanelValues),
-                 &params_.sides[item.values()].map, panel * kPanelValues, item.first_key() + first_row(),
-                 rows.head_stride ? work_.first_head : 0, rows.batch_stride ? work_.batch : 0, barrier);
-      }
     } else {
       arrive(barrier);
+    }
+    if (row < kRows) {
+      UNROLL for (int panel = 0; panel < Keys::kPanels; ++panel) {
+        // An axis that is broadcast has one entry in the map.
+        copy_box(cursor.tile() + panel * Keys::kPanelBytes + (first_row() + row) * kPanelRowBytes,
+                 &params_.sides[item.values()].map, panel * kPanelValues, key & rows.page_mask,
+                 rows.head_stride ? work_.first_head : 0, rows.batch_stride ? batch : 0, barrier);
+      }
     }
     __syncwarp();
   }
@@ -226,7 +243,7 @@ class TileFiller {
   const BlockWork& work_;
   // Negative for the warps that hold query rows.
   const int filler_;
-  const int regular_keys_ = is_regular(false) && is_regular(true) ? params_.attention.keys : 0;
+  const int regular_keys_ = is_regular(false) && is_regular(true) ? work_.keys : 0;
   uint32_t landed_parity_ = 0;
 };
 

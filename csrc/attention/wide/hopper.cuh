@@ -5,6 +5,7 @@
 // that one's softmax hides behind the other's products.
 #pragma once
 
+#include "attention/faults.cuh"
 #include "attention/wide/rows.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -22,11 +23,11 @@ class RowGroup {
   static constexpr int kRows = 16 * kGroupWarps, kThreads = 32 * kGroupWarps;
   using Queries = QueryTiles<kKey, kDim, kRows>;
 
-  DEVICE RowGroup(const WideParams& params, const BlockWork& work, int warp)
+  DEVICE RowGroup(const WideParams& params, const BlockWork& work, int warp, float starting_sum)
       : params_(params),
         warp_(warp),
         cursor_{params},
-        rows_(params, work, 16 * warp, tile_unit(params.attention.k, params.sides[0])) {}
+        rows_(params, work, 16 * warp, tile_unit(params.attention.k, params.sides[0]), starting_sum) {}
 
   DEVICE void run(const TileSchedule<kKeys>& schedule, int tiles) {
     if (tiles > 0) attend(schedule, tiles);
@@ -152,6 +153,7 @@ __global__ void __launch_bounds__(32 * kHopperWarps, 1)
   const AttentionParams& attention = params.attention;
   const int warp = warp_index();
   const BlockWork work(attention, 1, 16 * params.row_warps, kKeys);
+  if (work.columns == 0) return;
   TileSchedule<kKeys> schedule(attention, params.lists, work, 0);
   TileFiller<kKey, kValue, kDim, kKeys> filler(params, work, warp - params.row_warps);
   auto stager = query_stager<kDim>(attention, work, 16 * params.row_warps, warp);
@@ -161,19 +163,21 @@ __global__ void __launch_bounds__(32 * kHopperWarps, 1)
   await_previous_kernel();
   allow_next_kernel();
   stager.load();
+  const FaultCheck<kKeys> faults(attention, work);
   filler.start();
   const bool saw_hidden = attention.mask.data && schedule.summarise();
   stager.finish(typename Group::Queries{params});
   fence_before_async_access();
   if (uniform(__syncthreads_or(saw_hidden))) schedule.drop_hidden(warp == 0);
 
+  const float starting_sum = faults.starting_sum();
   const int tiles = uniform(schedule.size());
   if (warp >= params.row_warps) {
     give_up_registers<3 * kEvenRegisters - 2 * kRowRegisters>();
     filler.run(schedule, tiles);
   } else {
     take_registers<kRowRegisters>();
-    Group(params, work, warp).run(schedule, tiles);
+    Group(params, work, warp, starting_sum).run(schedule, tiles);
   }
 #endif
 }

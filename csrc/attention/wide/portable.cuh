@@ -4,25 +4,41 @@
 // scored, and the next K while V is summed.
 #pragma once
 
+#include "attention/faults.cuh"
 #include "attention/schedule.cuh"
 #include "attention/wide/rows.cuh"
 
 namespace turbo_fattn {
 
-// Copies a warp's `rows` rows of a tile. Keys and values past the tensor's ends are zero.
-template <class Rows>
-DEVICE void copy_rows(int tile, const RowTensor& tensor, const BlockWork& work, int first_key, int keys,
-                      int first_row, int rows) {
+// Copies a warp's `rows` rows of a tile, kBatch at a time. More than 4 must all be keys of one page.
+// Keys and values past the tensor's ends are zero.
+template <class Rows, int kBatch>
+DEVICE void copy_batches(int tile, const RowTensor& tensor, const BlockWork& work, const Pages& pages, int first_key,
+                         int first_row, int rows) {
   const int value = lane_index() % 8 * 8;
-  int row = first_row + lane_index() / 8;
-  const char* source = row_at(tensor, work.batch, first_key + row, work.first_head) + 2 * value;
-#pragma unroll 2
-  for (; row < first_row + rows; row += 4, source += 4 * tensor.token_stride) {
-    const int destination = tile + Rows::offset(row, value);
-    UNROLL for (int panel = 0; panel < Rows::kPanels; ++panel) {
-      copy_async_or_zero(destination + panel * Rows::kPanelBytes, source + panel * kPanelRowBytes,
-                         first_key + row < keys && value + panel * kPanelValues < tensor.dim);
+#pragma unroll 1
+  for (int done = 0; done < rows; done += kBatch) {
+    const int row = first_row + done + lane_index() / 8, destination = tile + Rows::offset(row, value);
+    const char* source = pages.row(tensor, first_key + row, work.first_head) + 2 * value;
+    const bool is_key = kBatch > 4 || first_key + row < work.keys;
+    UNROLL for (int later = 0; later < kBatch; later += 4, source += 4 * tensor.token_stride) {
+      UNROLL for (int panel = 0; panel < Rows::kPanels; ++panel) {
+        copy_async_or_zero((destination ^ later % 8 * 16) + later * kPanelRowBytes + panel * Rows::kPanelBytes,
+                           source + panel * kPanelRowBytes, is_key && value + panel * kPanelValues < tensor.dim);
+      }
     }
+  }
+}
+
+template <class Rows, int kBatch>
+DEVICE void copy_rows(int tile, const RowTensor& tensor, const BlockWork& work, const Pages& pages, int first_key,
+                      int first_row, int rows) {
+  const bool is_regular =
+      rows >= kBatch && uint32_t(tensor.page_mask) >= kBatch - 1 && first_key + first_row + rows <= work.keys;
+  if (__builtin_expect(is_regular, true)) {
+    copy_batches<Rows, kBatch>(tile, tensor, work, pages, first_key, first_row, rows);
+  } else {
+    copy_batches<Rows, 4>(tile, tensor, work, pages, first_key, first_row, rows);
   }
   commit_copies();
 }
@@ -58,9 +74,10 @@ __global__ void __maxnreg__(255) attend_portable(const __grid_constant__ WidePar
   const AttentionParams& attention = params.attention;
   const int warp = warp_index(), first_row = warp * kWarpRows;
   const BlockWork work(attention, 1, params.row_warps * kWarpRows, kKeys);
+  if (work.columns == 0) return;
   const int key_tile = params.tiles, value_tile = key_tile + Keys::kBytes, share = kKeys / params.row_warps;
   const auto fetch = [&](int tile, const RowTensor& tensor, int first_key) {
-    copy_rows<Keys>(tile, tensor, work, first_key, attention.keys, warp * share, share);
+    copy_rows<Keys, kKeys / 4>(tile, tensor, work, work.pages(attention), first_key, warp * share, share);
   };
 
   TileSchedule<kKeys> schedule(attention, params.lists, work, 0);
@@ -70,14 +87,16 @@ __global__ void __maxnreg__(255) attend_portable(const __grid_constant__ WidePar
   await_previous_kernel();
   allow_next_kernel();
   stager.load();
+  const FaultCheck<kKeys> faults(attention, work);
   if (work.tiles > 0) fetch(key_tile, attention.k, work.first_key);
   const bool saw_hidden = schedule.summarise();
   const Queries queries{params};
   stager.finish(queries);
   if (uniform(__syncthreads_or(saw_hidden))) schedule.drop_hidden(warp == 0);
 
+  const float starting_sum = faults.starting_sum();
   const auto rows_at = [&](int group) {
-    return Rows(params, work, first_row + 16 * (group % kGroups), params.sides[0].unit);
+    return Rows(params, work, first_row + 16 * (group % kGroups), params.sides[0].unit, starting_sum);
   };
   Rows rows[2] = {rows_at(0), rows_at(1)};
   const MatrixLoader<typename Queries::Rows> query_loader(queries.tile_of(first_row), false);

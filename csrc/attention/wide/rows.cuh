@@ -60,10 +60,12 @@ class QueryRows {
 
   FragmentC sums[kDim / 8] = {};
 
-  DEVICE QueryRows(const WideParams& params, const BlockWork& work, int first_row, float key_unit)
+  DEVICE QueryRows(const WideParams& params, const BlockWork& work, int first_row, float key_unit,
+                   float starting_sum)
       : params_(params.attention), work_(work), first_row_(first_row) {
     UNROLL for (int half = 0; half < 2; ++half) {
       scales_[half] = shared_at<float>(params.query_scales)[first_row + 8 * half + fragment_g()] * key_unit;
+      softmax_[half].sum = starting_sum;
     }
   }
 
@@ -149,8 +151,8 @@ class QueryRows {
       }
       result.softmax.sum = sum_lanes<1, 4>(result.softmax.sum);
       const int row = first_row_ + turn % 2 * 8 + fragment_g();
-      write_result<kF16>(params_, column_of(work_, row), turn / 2 * kRun + 2 * fragment_t(), work_.entry,
-                         result, row < work_.columns);
+      write_result<kF16>(params_, work_, column_of(work_, row), turn / 2 * kRun + 2 * fragment_t(), result,
+                         row < work_.columns);
     }
   }
 
@@ -165,7 +167,7 @@ class QueryRows {
     // Hoisted out of the key loop, the mask would hold too many registers.
     int row = first_row_ + 8 * half + fragment_g();
     pin(row);
-    return RowMask(params_, column_of(work_, row).row(params_));
+    return RowMask(params_, work_, column_of(work_, row).row(params_));
   }
 
   DEVICE void mask(Dots& scores, int first_key) const {

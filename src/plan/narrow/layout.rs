@@ -19,7 +19,7 @@ const MOST_LEAD: usize = 4;
 pub(super) fn choose(request: &Request<'_>) -> Option<Block> {
     let problem = request.problem;
     let (k, v) = (problem.k.layout, problem.v.layout);
-    let tiles = problem.columns().div_ceil(TILE_COLUMNS).max(1);
+    let tiles = request.columns().div_ceil(TILE_COLUMNS).max(1);
     // A quantised tile is dear to decode, so a warp takes all the columns it can, and other blocks take the rest.
     // A plain or very long tile is dear to fetch and hold, so a block's warps share it.
     let shares_tiles = k.format.is_plain() || k.dim() > 256;
@@ -27,7 +27,7 @@ pub(super) fn choose(request: &Request<'_>) -> Option<Block> {
     let (index, shape) = shapes_for(problem).rfind(|(_, shape)| shape.column_tiles <= most_tiles)?;
     let groups = tiles.div_ceil(shape.column_tiles);
     let warp_tiles =
-        (problem.q.layout.batch() * k.heads()).saturating_mul(request.tiles(request.keys(), TILE_KEYS));
+        (request.sequences() * k.heads()).saturating_mul(request.tiles(request.keys(), TILE_KEYS));
     let load = warp_tiles.saturating_mul(groups) / request.gpu.multiprocessors;
     let groups = if shares_tiles { groups } else { 1 };
 

@@ -34,13 +34,13 @@ pub(crate) struct SharedMemory {
     pub copy_table: usize,
     pub barriers: usize,
     pub query_scales: usize,
+    /// At the end, the result states are there.
     pub k_table: usize,
     pub v_table: usize,
     pub ring: usize,
     pub slot_bytes: usize,
     pub query_rows: usize,
     pub query_pitch: usize,
-    pub result_states: usize,
     pub result_rows: usize,
     pub result_pitch: usize,
     pub total: usize,
@@ -48,7 +48,13 @@ pub(crate) struct SharedMemory {
 
 impl SharedMemory {
     /// `turns` is the most key tiles that one team takes.
-    pub(super) fn new(request: &Request<'_>, shape: NarrowShape, layout: MmaLayout, turns: usize) -> Self {
+    pub(super) fn new(
+        request: &Request<'_>,
+        shape: NarrowShape,
+        layout: MmaLayout,
+        block_columns: usize,
+        turns: usize,
+    ) -> Self {
         let problem = request.problem;
         let (key, value) = (problem.k.layout, problem.v.layout);
         let heads = layout.heads.min(key.heads());
@@ -61,7 +67,6 @@ impl SharedMemory {
         let slot_bytes = k.bytes + v.bytes;
         let warps = layout.heads * layout.column_groups * layout.teams;
         let warp_columns = layout.column_tiles * TILE_COLUMNS;
-        let block_columns = problem.columns().clamp(1, layout.column_groups * warp_columns);
         let rows = heads * block_columns;
 
         let mut arena = Arena::default();
@@ -100,7 +105,6 @@ impl SharedMemory {
             slot_bytes,
             query_rows,
             query_pitch,
-            result_states: k_table,
             result_rows,
             result_pitch,
             total,

@@ -5,15 +5,16 @@ mod memory;
 
 use memory::SharedMemory;
 
-use super::Kernel;
+use super::cut::{Cut, Needs};
 use super::gpu::{Grid, Request};
+use super::listing::{Listing, Pace};
 use super::mma::{LONGEST_SUM, balanced_splits};
-use crate::MmaLayout;
+use super::{Kernel, Pass, shared_memory};
 use crate::error::{Result, ensure};
 use crate::ops::CheckedAttention;
 use crate::spec::kernels::{NARROW_SHAPES, NarrowShape, TILE_COLUMNS, TILE_KEYS};
+use crate::{Format, MmaLayout};
 
-const LONGEST_RUN: usize = LONGEST_SUM / TILE_KEYS;
 const MOST_SLOTS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,8 +28,9 @@ pub(crate) struct NarrowPlan {
     pub early_tiles: usize,
 }
 
-pub(super) fn plan(request: &Request<'_>, forced: Option<MmaLayout>) -> Result<(Kernel, Grid)> {
+pub(super) fn plan(request: &Request<'_>, forced: Option<MmaLayout>) -> Result<Pass> {
     let pair = find_pair(request)?;
+    shared_memory::check_pages(request)?;
     let block = match forced {
         Some(layout) => forced_block(request, layout)?,
         None => match layout::choose(request) {
@@ -39,15 +41,19 @@ pub(super) fn plan(request: &Request<'_>, forced: Option<MmaLayout>) -> Result<(
             ))?,
         },
     };
-    let Block { shape, layout, memory, mut grid } = block;
+    let Block { shape, layout, memory, mut grid, cut, pace } = block;
+    let listing = Listing::new(request, &cut, &grid, pace);
+    let blocks = cut.blocks(request, grid.block_columns, grid.block_heads).saturating_mul(grid.splits);
     // Blocks that fit side by side could be placed so, and leave other multiprocessors idle.
-    if grid.blocks(request.problem) <= request.gpu.multiprocessors {
+    if listing.is_some() || blocks <= request.gpu.multiprocessors {
         let more_than_half = request.gpu.shared_bytes_per_multiprocessor / 2;
         grid.shared_bytes = grid.shared_bytes.max(more_than_half.min(request.shared_bytes));
     }
     let lead = layout.slots.saturating_sub(layout::lag(request)).max(1);
-    let early_tiles = layout::early_tiles(request.keys() / (TILE_KEYS * layout.teams * grid.splits));
-    Ok((Kernel::Narrow(NarrowPlan { pair, shape, layout, memory, lead, early_tiles }), grid))
+    // A listed block learns its keys only once the previous kernel has ended, which is too late to prefetch.
+    let early_tiles = layout::early_tiles(listing.map_or(cut.keys / (pace.round_keys * grid.splits), |_| 0));
+    let kernel = Kernel::Narrow(NarrowPlan { pair, shape, layout, memory, lead, early_tiles });
+    Ok(cut.pass(request, kernel, grid, listing))
 }
 
 fn find_pair(request: &Request<'_>) -> Result<usize> {
@@ -114,26 +120,37 @@ struct Block {
     layout: MmaLayout,
     memory: SharedMemory,
     grid: Grid,
+    cut: Cut,
+    pace: Pace,
 }
 
 impl Block {
     fn new(request: &Request<'_>, shape: usize, layout: MmaLayout) -> Option<Self> {
-        let problem = request.problem;
-        let mut grid = Grid {
-            column_blocks: problem
-                .columns()
-                .div_ceil(layout.column_groups * layout.column_tiles * TILE_COLUMNS),
-            head_blocks: problem.k.layout.heads().div_ceil(layout.heads),
-            splits: 1,
-            warps: layout.heads * layout.column_groups * layout.teams,
-            shared_bytes: 0,
+        let pace = Pace {
+            resident_blocks: request.gpu.multiprocessors,
+            round_keys: layout.teams * TILE_KEYS,
+            longest_split: layout.teams * LONGEST_SUM,
         };
-        let rounds = request.tiles(request.keys(), TILE_KEYS).div_ceil(layout.teams);
-        let splits = balanced_splits(grid.blocks(problem), rounds, request.gpu.multiprocessors);
-        grid.splits = request.clamp_splits(splits.max(rounds.div_ceil(LONGEST_RUN)));
-        let memory = SharedMemory::new(request, NARROW_SHAPES[shape], layout, rounds.div_ceil(grid.splits));
-        grid.shared_bytes = memory.total;
-        let fits = memory.total <= request.shared_bytes && rounds.div_ceil(grid.splits) <= LONGEST_RUN;
-        fits.then_some(Self { shape, layout, memory, grid })
+        let block_heads = layout.heads;
+        let cut = Cut::new(
+            request,
+            Needs {
+                partial_format: Format::F16,
+                slab_key_bytes: 0,
+                longest_split: pace.longest_split,
+                block_heads,
+            },
+        )
+        .ok()?;
+        let block_columns =
+            request.columns().clamp(1, layout.column_groups * layout.column_tiles * TILE_COLUMNS);
+        let rounds = request.tiles(cut.keys, TILE_KEYS).div_ceil(layout.teams);
+        let blocks = cut.blocks(request, block_columns, block_heads);
+        let (splits, _) = balanced_splits(&cut, blocks, rounds, pace.resident_blocks);
+        let turns = rounds.div_ceil(if request.is_listed() { cut.least_splits } else { splits });
+        let memory = SharedMemory::new(request, NARROW_SHAPES[shape], layout, block_columns, turns);
+        let warps = layout.heads * layout.column_groups * layout.teams;
+        let grid = Grid { block_columns, block_heads, splits, warps, shared_bytes: memory.total };
+        (memory.total <= request.shared_bytes).then_some(Self { shape, layout, memory, grid, cut, pace })
     }
 }

@@ -1,24 +1,18 @@
 //! Plans for the wide kernels.
-//!
-//! A call that needs more workspace than there is runs in parts: some batch entries, queries and KV heads
-//! at a time. A part's keys may in turn be expanded a slab at a time, each slab leaving its own partial
-//! results for one merge.
 
 mod memory;
 
-use std::ops::RangeInclusive;
-
 use memory::{WideLayout, WideMemory};
 
-use super::Kernel;
+use super::cut::{Cut, Needs};
 use super::gpu::{Gpu, Grid, Request};
+use super::listing::{Listing, Pace};
 use super::mma::{LONGEST_SUM, balanced_splits};
+use super::{Kernel, Pass, shared_memory};
 use crate::ops::CheckedAttention;
 use crate::spec::kernels::{HOPPER_WARPS, WIDE_SHAPES, WideShape};
 use crate::{Format, Result};
 
-/// A smaller slab would spend its time on launches.
-const LEAST_SLAB_KEYS: usize = 256;
 /// Warps of the portable kernel that a multiprocessor has registers for.
 const PORTABLE_WARPS: usize = 8;
 /// Shared memory that the driver keeps for each block.
@@ -30,18 +24,10 @@ pub(crate) struct WidePlan {
     pub shape: usize,
     pub layout: WideLayout,
     pub memory: WideMemory,
-    /// The most batch entries, queries and KV heads in a part.
-    pub part: [usize; 3],
     /// The most keys in a slab, if quantised sides are expanded.
     pub slab_keys: Option<usize>,
-    /// Where the slab is in the workspace.
-    pub slab_offset: usize,
-}
-
-impl WidePlan {
-    pub fn block_columns(&self) -> usize {
-        self.layout.row_warps * WIDE_SHAPES[self.shape].warp_rows
-    }
+    /// About how long the pass takes, in tiles of one block.
+    pub rounds: usize,
 }
 
 /// Whether K and V must become f16 before the tensor cores can take them. That includes bf16 keys unless Q and
@@ -62,11 +48,6 @@ pub(super) fn expanded_bytes(problem: &CheckedAttention) -> usize {
     sides.map(|(side, expanded)| if expanded { 2 * side.format.stored_dim(side.dim()) } else { 0 }).sum()
 }
 
-/// Cuts `total` into the fewest even parts of at most `most`.
-fn even_part(total: usize, most: usize) -> usize {
-    total.div_ceil(total.div_ceil(most).max(1)).max(1)
-}
-
 /// The head size of the smallest tiles that hold both sides.
 pub(super) fn tile_dim(problem: &CheckedAttention) -> Option<usize> {
     let k = problem.k.layout;
@@ -74,52 +55,7 @@ pub(super) fn tile_dim(problem: &CheckedAttention) -> Option<usize> {
     WIDE_SHAPES.iter().map(|shape| shape.dim).find(|&most| most >= dim)
 }
 
-/// How a call is cut to fit the workspace.
-struct Cut {
-    part: [usize; 3],
-    /// The most keys of one launch, and its splits.
-    keys: usize,
-    splits: RangeInclusive<usize>,
-}
-
-impl Cut {
-    /// `key_bytes` is what a key of one head takes in a slab, or zero for no slabs.
-    fn new(request: &Request<'_>, key_bytes: usize) -> Result<Self> {
-        let problem = request.problem;
-        let [mut batch, mut queries, ..] = problem.q.layout.shape;
-        let (mut heads, mut keys) = (problem.k.layout.heads(), request.keys());
-        if let Some(room) = request.room.slab_bytes.checked_div(key_bytes) {
-            if room < keys.min(LEAST_SLAB_KEYS) {
-                return request.refuse(format_args!("the workspace limit leaves no room for a slab"));
-            }
-            keys = even_part(keys, room);
-            heads = even_part(heads, room / keys);
-            batch = even_part(batch, room / keys / heads);
-        }
-
-        let least_splits = request.forced_splits.unwrap_or(keys.div_ceil(LONGEST_SUM));
-        if keys.div_ceil(least_splits) > LONGEST_SUM {
-            return request.refuse(format_args!("a split may have at most {LONGEST_SUM} keys"));
-        }
-        // Query tokens of one KV head, times splits, whose partial results fit.
-        let slabs = request.keys().div_ceil(keys);
-        let entries = request.room.partial_rows / slabs / problem.group();
-        if slabs * least_splits > 1 {
-            let room = entries / least_splits;
-            if room == 0 {
-                return request
-                    .refuse(format_args!("the workspace limit leaves no room for partial results"));
-            }
-            queries = even_part(queries, room);
-            heads = even_part(heads, room / queries);
-            batch = even_part(batch, room / queries / heads);
-        }
-        let most_splits = request.forced_splits.unwrap_or(entries / (batch * queries * heads));
-        Ok(Self { part: [batch, queries, heads], keys, splits: least_splits..=most_splits.max(least_splits) })
-    }
-}
-
-pub(super) fn plan(request: &Request<'_>, in_slabs: bool) -> Result<(Kernel, Grid)> {
+pub(super) fn plan(request: &Request<'_>, in_slabs: bool) -> Result<Pass> {
     let (problem, gpu) = (request.problem, request.gpu);
     let key_bytes = expanded_bytes(problem);
     let (expands, decodes) = (in_slabs && key_bytes > 0, !in_slabs && key_bytes > 0);
@@ -127,32 +63,49 @@ pub(super) fn plan(request: &Request<'_>, in_slabs: bool) -> Result<(Kernel, Gri
         let (k, v) = (problem.k.layout.format, problem.v.layout.format);
         return request.refuse(format_args!("the wide kernel of this build takes {k}/{v} only in slabs"));
     }
+    if decodes {
+        shared_memory::check_pages(request)?;
+    }
+    if expands && problem.is_ragged() {
+        return request.refuse(format_args!("slabs do not take ragged queries"));
+    }
     if request.keys() == 0 || problem.q.layout.rows() == 0 {
         return request.refuse(format_args!("the wide kernel needs a query that sees a key"));
     }
     let Some(dim) = tile_dim(problem) else {
         return request.refuse(format_args!("no wide kernel takes heads this large"));
     };
-    let Cut { part, keys, splits } = Cut::new(request, if expands { key_bytes } else { 0 })?;
-    let [batch, queries, heads] = part;
-    let columns = queries * problem.group();
+    let slab_key_bytes = if expands { key_bytes } else { 0 };
+    let cut = Cut::new(
+        request,
+        Needs { partial_format: Format::F16, slab_key_bytes, longest_split: LONGEST_SUM, block_heads: 1 },
+    )?;
+    let columns = request.columns().min(cut.part[1] * problem.group());
 
     // With whether enough such blocks fit a multiprocessor to use its registers.
     let launch = |index: usize, shape: WideShape, layout: WideLayout| {
-        let column_blocks = columns.div_ceil(layout.row_warps * shape.warp_rows);
-        let tiles = request.tiles(keys, shape.tile_keys);
+        let (block_columns, tiles) =
+            (layout.row_warps * shape.warp_rows, request.tiles(cut.keys, shape.tile_keys));
         let side_by_side = if shape.hopper { 1 } else { PORTABLE_WARPS / layout.row_warps };
-        let balanced =
-            balanced_splits(batch * heads * column_blocks, tiles, gpu.multiprocessors * side_by_side);
-        let splits = balanced.clamp(*splits.start(), *splits.end());
-        let memory = WideMemory::new(problem, shape, layout, tiles.div_ceil(splits));
+        let resident_blocks = gpu.multiprocessors * side_by_side;
+        let (splits, rounds) =
+            balanced_splits(&cut, cut.blocks(request, block_columns, 1), tiles, resident_blocks);
+        let turns = tiles.div_ceil(if request.is_listed() { cut.least_splits } else { splits });
+        let memory = WideMemory::new(problem, shape, layout, turns);
         let warps = if shape.hopper { HOPPER_WARPS } else { layout.row_warps };
-        let grid = Grid { column_blocks, head_blocks: heads, splits, warps, shared_bytes: memory.total };
-        let (slab_keys, slab_offset) = (expands.then_some(keys), request.room.partial_bytes);
-        let plan = WidePlan { shape: index, layout, memory, part, slab_keys, slab_offset };
+        let grid = Grid { block_columns, block_heads: 1, splits, warps, shared_bytes: memory.total };
+        let kernel = Kernel::Wide(WidePlan {
+            shape: index,
+            rounds: rounds * cut.launches(problem),
+            layout,
+            memory,
+            slab_keys: expands.then_some(cut.keys),
+        });
+        let pace = Pace { resident_blocks, round_keys: shape.tile_keys, longest_split: LONGEST_SUM };
+        let listing = if expands { None } else { Listing::new(request, &cut, &grid, pace) };
         let fills = side_by_side == 1
             || side_by_side * (memory.total + RESERVED_BYTES) <= request.shared_bytes_per_multiprocessor();
-        (memory.total <= request.shared_bytes).then_some((fills, (Kernel::Wide(plan), grid)))
+        (memory.total <= request.shared_bytes).then_some((fills, cut.pass(request, kernel, grid, listing)))
     };
     let fitting = || {
         let shapes = WIDE_SHAPES.into_iter().enumerate();

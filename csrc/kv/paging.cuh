@@ -1,0 +1,51 @@
+// A sequence's length and pages, which are read from memory and so cannot be trusted.
+#pragma once
+
+#include "kv/addressing.cuh"
+
+namespace turbo_fattn {
+
+constexpr int kBadLength = -1;
+
+DEVICE int checked_length(const SequenceTables& tables, uint32_t length) {
+  return length <= uint32_t(tables.call_keys) ? int(length) : kBadLength;
+}
+
+// It bypasses the L1 cache, so a look before the previous kernel has ended leaves nothing stale there.
+DEVICE int read_length(const SequenceTables& tables, int batch) {
+  return tables.lengths ? checked_length(tables, __ldcg(tables.lengths + batch)) : tables.call_keys;
+}
+
+DEVICE bool is_pool(const RowTensor& tensor) { return tensor.page_mask >= 0; }
+
+// One sequence's row of the page table. Any key may be asked for, and gets a page of the pool.
+struct Pages {
+  const SequenceTables& tables;
+  int batch;
+
+  DEVICE const int32_t* entry(int key) const {
+    return tables.pages + uint32_t(batch) * uint64_t(tables.table_width) +
+           (min(key, tables.launch_keys - 1) >> tables.page_shift);
+  }
+
+  // Zero without a table.
+  DEVICE uint32_t of(int key) const {
+    return tables.pages ? min(uint32_t(*entry(key)), tables.last_page) : 0;
+  }
+
+  // The same before the previous kernel has ended, when it may be wrong.
+  DEVICE uint32_t guess(int key) const {
+    return tables.pages ? min(uint32_t(__ldcg(entry(key))), tables.last_page) : 0;
+  }
+
+  // A key's index on the tensor's batch axis. On its token axis that is `key & tensor.page_mask`.
+  DEVICE uint32_t batch_entry(const RowTensor& tensor, int key) const {
+    return is_pool(tensor) ? min(uint32_t(*entry(key)), tables.last_page) : batch;
+  }
+
+  DEVICE char* row(const RowTensor& tensor, int key, int head) const {
+    return row_at(tensor, batch_entry(tensor, key), key & tensor.page_mask, head);
+  }
+};
+
+}  // namespace turbo_fattn

@@ -1,0 +1,92 @@
+// Loads, encodes and stores runs whose format is known only at run time.
+#pragma once
+
+#include "kv/encode.cuh"
+
+namespace turbo_fattn {
+
+// Room for a run in any format, with padding that keeps a warp's runs in different banks.
+constexpr int kEncodedRunBytes = kRun * sizeof(float) + 16;
+
+DEVICE bool is_turbo(int format) { return format == kTurbo2 || format == kTurbo3 || format == kTurbo4; }
+
+DEVICE void clear_from(Share& x, int count) {
+  UNROLL for (int i = 0; i < kShare; ++i) x[i] = i < count ? x[i] : 0;
+}
+
+template <Format kFormat>
+DEVICE void load_quantised(Share& x, const RowTensor& source, const char* row, int first) {
+  const LaneCentroids<kFormat> centroids;
+  // Lanes past the row's end decode its start, so that the warp stays together.
+  const bool is_stored = kIsTurbo<kFormat> || first < source.dim;
+  const int start = is_stored ? first : 0;
+  set_quads(x, [&](Quad& quad, int offset) { decode_quad<kFormat>(quad, row, start + offset, centroids); });
+  if (!is_stored) clear_from(x, 0);
+}
+
+DEVICE void load_share(Share& x, const RowTensor& source, const char* row, int first) {
+  switch (source.format) {
+    case kQ8_0:
+      return load_quantised<kQ8_0>(x, source, row, first);
+    case kQ4_0:
+      return load_quantised<kQ4_0>(x, source, row, first);
+    case kTurbo2:
+      return load_quantised<kTurbo2>(x, source, row, first);
+    case kTurbo3:
+      return load_quantised<kTurbo3>(x, source, row, first);
+    case kTurbo4:
+      return load_quantised<kTurbo4>(x, source, row, first);
+    default:
+      PlainBits<kShare> bits;
+      bits.load(source, row + first * value_bytes(source.format), first);
+      bits.widen(x, source.format);
+  }
+}
+
+// Returns the status bits.
+DEVICE uint32_t encode_share(Share& x, char* run, int format, bool saturate) {
+  switch (format) {
+    case kQ8_0:
+      return encode_ggml<kQ8_0>(x, run);
+    case kQ4_0:
+      return encode_ggml<kQ4_0>(x, run);
+    case kTurbo2:
+      return encode_turbo<kTurbo2>(x, run);
+    case kTurbo3:
+      return encode_turbo<kTurbo3>(x, run);
+    case kTurbo4:
+      return encode_turbo<kTurbo4>(x, run);
+    default:
+      return encode_plain(x, run, format, saturate);
+  }
+}
+
+// Lanes take turns, so that their stores fill whole sectors. With 8 of them, a batch covers a turbo4 block.
+template <class Word, int kLanes>
+DEVICE void copy_words(char* destination, const char* source, int bytes) {
+  constexpr int kStep = kLanes * sizeof(Word), kBatch = 5;
+#pragma unroll 1
+  for (int first = threadIdx.x % kLanes * sizeof(Word); first < bytes; first += kBatch * kStep) {
+    Word words[kBatch];
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kStep < bytes) words[i] = *reinterpret_cast<const Word*>(source + first + i * kStep);
+    }
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kStep < bytes) *reinterpret_cast<Word*>(destination + first + i * kStep) = words[i];
+    }
+  }
+}
+
+// The addresses and the size are multiples of 16 if `aligned_words`, and else of 2.
+template <int kLanes>
+DEVICE void copy_bytes(char* destination, const char* source, int bytes, bool aligned_words) {
+  if (aligned_words) return copy_words<uint4, kLanes>(destination, source, bytes);
+  copy_words<uint16_t, kLanes>(destination, source, bytes);
+}
+
+DEVICE int64_t index_at(const IndexList& list, int place) {
+  return list.index_bytes == 8 ? static_cast<const int64_t*>(list.data)[place]
+                               : static_cast<const int32_t*>(list.data)[place];
+}
+
+}  // namespace turbo_fattn
