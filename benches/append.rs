@@ -34,7 +34,7 @@ fn main() -> Result<()> {
         let rotation = Rotation::new(2 * input.bytes(), 2 * input.bytes());
         let k = Pool::random(stream, input, rotation.copies, &k_noise)?;
         let v = Pool::random(stream, input, rotation.copies, &v_noise)?;
-        let read = |copy| stream.read_through(k.tail(copy, tokens), v.tail(copy, tokens));
+        let read = |copy| stream.read_through(k.tail(copy, input.bytes()), v.tail(copy, input.bytes()));
         // SAFETY: `read` runs one operator, over buffers that outlive the timing.
         let read_us = unsafe { timer.microseconds(rotation, Effort::FULL, read)? };
 

@@ -1,5 +1,10 @@
-//! What the benchmarks share: random data on the device, and the timing method.
+//! What the benchmarks share: random data on the device, the timing method, and the check of results.
 #![allow(dead_code, reason = "each benchmark uses a part of this module")]
 
+pub mod accuracy;
+pub mod operands;
+pub mod pages;
 pub mod pool;
+#[path = "../../tests/support/reference.rs"]
+pub mod reference;
 pub mod timer;

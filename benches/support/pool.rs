@@ -28,7 +28,7 @@ impl Noise {
     }
 }
 
-/// Packed tensors of one layout, side by side in one buffer.
+/// Tensors of one layout without gaps, side by side in one buffer.
 pub struct Pool {
     pub buffer: Buffer,
     pub layout: Layout,
@@ -64,11 +64,10 @@ impl Pool {
         TensorMut::new(MemoryMut::from(&mut self.buffer).skip(copy * self.stride), self.layout)
     }
 
-    /// The last `tokens` tokens' worth of a copy's bytes, from an aligned address.
-    pub fn tail(&self, copy: usize, tokens: usize) -> Memory<'_> {
-        let Layout { format, shape, .. } = self.layout.with_tokens(tokens);
+    /// The last `bytes` of a copy, from an aligned address.
+    pub fn tail(&self, copy: usize, bytes: usize) -> Memory<'_> {
         let end = copy * self.stride + self.layout.bytes();
-        let start = (end - Layout::packed(format, shape).bytes()) / ALIGNMENT * ALIGNMENT;
+        let start = (end - bytes) / ALIGNMENT * ALIGNMENT;
         assert!(end <= self.buffer.len(), "copy {copy} is outside the pool");
         // SAFETY: the range lies in the buffer, which is freed and written only in its stream's order.
         unsafe { Memory::from_raw(self.buffer.as_ptr().wrapping_byte_add(start), end - start) }

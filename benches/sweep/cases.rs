@@ -3,14 +3,19 @@
 use anyhow::{Context, Result, bail, ensure};
 use turbo_fattn::{Format, Layout};
 
+use crate::support::pages::Paging;
+
 const REQUIRED_COLUMNS: [&str; 10] = ["name", "k", "v", "dk", "dv", "hq", "hkv", "nq", "batch", "kv"];
 
 /// One attention call, and the peers' times for it.
+#[derive(Clone, Copy)]
 pub struct Case {
     pub q: Layout,
+    /// K and V as a contiguous cache holds them, with or without `paging`.
     pub k: Layout,
     pub v: Layout,
     pub out: Layout,
+    pub paging: Option<Paging>,
     pub fork_us: Option<f64>,
     pub sdpa_us: Option<f64>,
 }
@@ -93,7 +98,8 @@ impl Fields<'_> {
     fn case(&self) -> Result<Case> {
         let (cells, columns) = (self.cells.len(), self.columns.len());
         ensure!(cells <= columns, "it has {cells} cells, but the header has {columns}");
-        ensure!(self.number("page")?.unwrap_or(0.0) == 0.0, "page: paged caches are not supported");
+        let is_paged = self.number("page")?.is_some_and(|size| size != 0.0);
+        let page_size = is_paged.then(|| self.count("page")).transpose()?;
         let (batch, dk, dv) = (self.count("batch")?, self.count("dk")?, self.count("dv")?);
         let (nq, hq, kv, hkv) = (self.count("nq")?, self.count("hq")?, self.count("kv")?, self.count("hkv")?);
         Ok(Case {
@@ -101,6 +107,7 @@ impl Fields<'_> {
             k: Layout::packed(self.format("k")?, [batch, kv, hkv, dk]),
             v: Layout::packed(self.format("v")?, [batch, kv, hkv, dv]),
             out: Layout::packed(Format::F32, [batch, nq, hq, dv]),
+            paging: page_size.map(|page_size| Paging { page_size, heads_first: false }),
             fork_us: self.number("fork_us")?,
             sdpa_us: self.number("sdpa_us")?,
         })

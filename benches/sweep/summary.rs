@@ -7,6 +7,8 @@ use crate::workload::Masking;
 
 /// The rate at which the arithmetic of further query tokens is allowed for: 400 TFLOP/s.
 const OPERATIONS_PER_US: f64 = 400e6;
+/// The most that paging may multiply a time by.
+const PAGING_LIMIT: f64 = 1.1;
 
 pub struct Measurement {
     pub us: f64,
@@ -20,7 +22,9 @@ pub struct Summary {
     measured: usize,
     on_target: usize,
     near_read: usize,
+    compared: usize,
     slow: Vec<String>,
+    slowed_by_paging: Vec<String>,
     wrong: Vec<String>,
     refused: Vec<String>,
 }
@@ -55,6 +59,15 @@ impl Summary {
         }
     }
 
+    pub fn compare(&mut self, label: &str, paged_us: f64, contiguous_us: f64) {
+        self.compared += 1;
+        let ratio = paged_us / contiguous_us;
+        if ratio > PAGING_LIMIT {
+            self.slowed_by_paging
+                .push(format!("{label}: {paged_us:.2} us is {ratio:.2} x the contiguous {contiguous_us:.2}"));
+        }
+    }
+
     pub fn refuse(&mut self, label: &str, reason: &str) {
         self.refused.push(format!("{label}: {reason}"));
     }
@@ -66,13 +79,22 @@ impl Summary {
 
 impl fmt::Display for Summary {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (verdict, lines) in [("refused", &self.refused), ("slow", &self.slow), ("WRONG", &self.wrong)] {
+        for (verdict, lines) in [
+            ("refused", &self.refused),
+            ("slow", &self.slow),
+            ("paged", &self.slowed_by_paging),
+            ("WRONG", &self.wrong),
+        ] {
             lines.iter().try_for_each(|line| writeln!(formatter, "{verdict}: {line}"))?;
         }
-        let Self { measured, on_target, near_read, .. } = self;
+        let Self { measured, on_target, near_read, compared, .. } = self;
         if *measured > 0 {
             writeln!(formatter, "{on_target} of {measured} rows meet 1.5 x read + 6 us + extra")?;
             writeln!(formatter, "{near_read} of {measured} rows meet 1.1 x read + 4 us + extra")?;
+        }
+        if *compared > 0 {
+            let met = compared - self.slowed_by_paging.len();
+            writeln!(formatter, "{met} of {compared} paged rows meet {PAGING_LIMIT} x the contiguous time")?;
         }
         Ok(())
     }
