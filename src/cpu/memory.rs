@@ -7,15 +7,29 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use bytemuck::Zeroable;
 
-use crate::Format;
-use crate::ops::View;
+use crate::ops::{Indices, View};
 use crate::spec::turbo::BLOCK;
+use crate::{Format, Layout};
 
 /// The address of the row at `[batch, token, head]`.
 #[inline(always)]
 pub fn row_address(view: &View, [batch, token, head]: [usize; 3]) -> usize {
     let strides = view.layout.strides;
     view.address() + batch * strides[0] + token * strides[1] + head * strides[2]
+}
+
+/// The `[batch, token, head]` of a row that is counted through the whole tensor.
+#[inline(always)]
+pub fn row_index(layout: &Layout, row: usize) -> [usize; 3] {
+    let entry = row / layout.heads();
+    [entry / layout.tokens(), entry % layout.tokens(), row % layout.heads()]
+}
+
+/// The `[batch, token]` of a token that is counted through the whole tensor, if it has that many.
+#[inline(always)]
+pub fn locate_slot(layout: &Layout, slot: u64) -> Option<[usize; 2]> {
+    let tokens = layout.tokens() as u64;
+    (slot < layout.batch() as u64 * tokens).then(|| [(slot / tokens) as usize, (slot % tokens) as usize])
 }
 
 /// # Safety
@@ -48,6 +62,46 @@ pub unsafe fn row(view: &View, index: [usize; 3]) -> &[u8] {
 pub unsafe fn row_mut<'a>(view: &View, index: [usize; 3]) -> &'a mut [u8] {
     // SAFETY: the caller vouches for it.
     unsafe { slice_mut(row_address(view, index), view.layout.row_bytes()) }
+}
+
+/// One batch entry of a view of four-byte words.
+///
+/// # Safety
+/// `view` must be an admitted input that has this entry, and `T` a number of four bytes.
+#[inline(always)]
+pub unsafe fn words<T>(view: &View, batch: usize) -> &[T] {
+    match view.layout.dim() {
+        // The address may be null.
+        0 => &[],
+        // SAFETY: the caller vouches for it.
+        len => unsafe { slice(row_address(view, [batch, 0, 0]), len) },
+    }
+}
+
+/// # Safety
+/// As for [`row_mut`], and the row must be one f32.
+#[inline(always)]
+pub unsafe fn store_word(view: &View, index: [usize; 3], value: f32) {
+    // SAFETY: the caller vouches for it.
+    unsafe { row_mut(view, index) }.copy_from_slice(&value.to_ne_bytes());
+}
+
+/// One entry of a list, unless it is negative.
+///
+/// # Safety
+/// `indices` must be admitted, and have this entry.
+#[inline(always)]
+pub unsafe fn listed_index(indices: &Indices, entry: usize) -> Option<u64> {
+    let address = indices.view.address() + entry * indices.index_bytes;
+    // SAFETY: the caller vouches for it.
+    let index = unsafe {
+        if indices.index_bytes == 4 {
+            slice::<i32>(address, 1)[0].into()
+        } else {
+            slice::<i64>(address, 1)[0]
+        }
+    };
+    index.try_into().ok()
 }
 
 /// The bytes of each run of 128 values in a row. The last run may be shorter.

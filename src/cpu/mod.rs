@@ -1,13 +1,18 @@
 //! The CPU back end.
 
 mod attention;
+mod copy;
 mod decode;
 mod encode;
 mod math;
 mod memory;
+mod merge;
 mod read;
 mod rotation;
+mod share;
+mod shift;
 mod simd;
+mod status;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -86,15 +91,21 @@ impl Queue for CpuQueue {
         Ok(())
     }
 
-    unsafe fn merge(&self, _problem: &CheckedMerge) -> Result<()> {
-        Err(error!(Unsupported, "merge: it does not run on the CPU yet"))
+    unsafe fn merge(&self, problem: &CheckedMerge) -> Result<()> {
+        // SAFETY: the caller vouches for the operands.
+        unsafe { with_best_simd!(simd => merge::merge(simd, problem)) };
+        Ok(())
     }
 
-    unsafe fn shift(&self, _problem: &CheckedShift) -> Result<()> {
-        Err(error!(Unsupported, "shift: it does not run on the CPU yet"))
+    unsafe fn shift(&self, problem: &CheckedShift) -> Result<()> {
+        // SAFETY: the caller vouches for the operands.
+        unsafe { with_best_simd!(simd => shift::shift(simd, problem)) };
+        Ok(())
     }
 
-    unsafe fn copy(&self, _problem: &CheckedCopy) -> Result<()> {
-        Err(error!(Unsupported, "copy: it does not run on the CPU yet"))
+    unsafe fn copy(&self, problem: &CheckedCopy) -> Result<()> {
+        // SAFETY: the caller vouches for the operands.
+        unsafe { copy::copy(problem) };
+        Ok(())
     }
 }

@@ -29,6 +29,13 @@ pub fn unrotate(block: &mut Block) {
     transform(block, &AFTER, &BEFORE);
 }
 
+/// For a block with only `values` left in its head. The padding after them would hold quantisation noise.
+#[inline(always)]
+pub fn unrotate_head(block: &mut Block, values: usize) {
+    unrotate(block);
+    block[values.min(BLOCK)..].fill(0.0);
+}
+
 #[inline(always)]
 fn transform(block: &mut Block, first_signs: &Block, last_signs: &Block) {
     for (value, sign) in block.iter_mut().zip(first_signs) {

@@ -16,20 +16,34 @@ fn wanted_tasks(threads: usize) -> usize {
     if threads > 1 { TASKS_PER_THREAD * threads } else { 1 }
 }
 
+/// The splits that keep every thread busy with a single query.
+fn lone_sequence_splits(problem: &CheckedAttention, threads: usize) -> usize {
+    wanted_tasks(threads).div_ceil(problem.k.layout.heads())
+}
+
 pub(super) fn allowance(problem: &CheckedAttention, threads: usize) -> Allowance {
     let tasks = wanted_tasks(threads);
-    // Rounding the splits up can nearly double the tasks.
-    let partial_rows = 2 * tasks * TASK_COLUMNS;
+    let (splits, partial_rows) = if problem.sequences.is_some() {
+        // Any row may belong to a long sequence.
+        (lone_sequence_splits(problem, threads), usize::MAX)
+    } else {
+        // Rounding the splits up can nearly double the tasks.
+        (tasks, 2 * tasks * TASK_COLUMNS)
+    };
     Allowance {
-        splits: tasks,
+        splits,
         partial_rows,
         row_bytes: (problem.stored_value_dim() + 2) * size_of::<f32>(),
         slab_bytes: 0,
     }
 }
 
-/// Splits the keys only when the KV heads and the queries cannot keep every thread busy.
+/// Splits the keys only when the KV heads and the queries cannot keep every thread busy. With
+/// `sequences` it is the most that one gets: one of them may have nearly all the keys.
 pub(super) fn splits(problem: &CheckedAttention, threads: usize) -> usize {
+    if problem.sequences.is_some() {
+        return lone_sequence_splits(problem, threads).min(problem.keys / LEAST_SPLIT_KEYS);
+    }
     let q = problem.q.layout;
     let tasks = q.batch() * problem.k.layout.heads() * problem.columns().div_ceil(TASK_COLUMNS);
     let keys = problem.visible_keys(q.tokens().saturating_sub(1)).len();

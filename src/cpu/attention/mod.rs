@@ -7,13 +7,17 @@
 mod column;
 mod output;
 mod products;
+mod sequence;
 mod softmax;
 mod task;
 
 use super::simd::Simd;
+use super::status::Status;
 use super::threads::for_each_task;
 use crate::ops::CheckedAttention;
-use output::Partials;
+use crate::status::LENGTH_OUT_OF_RANGE;
+use output::{Partials, fail};
+use sequence::Sequence;
 use task::Task;
 
 /// Keys that are scored and weighed together.
@@ -27,40 +31,105 @@ const MULTIPLY_ADDS_PER_NANOSECOND: usize = 32;
 /// Decoding a row takes about as long as using it for this many columns.
 const DECODE_COLUMNS: usize = 3;
 
+/// A sequence whose length the planner did not know is not cut finer than this.
+const LEAST_SPLIT_KEYS: usize = 4 * TILE_KEYS;
+
 /// # Safety
 /// As for [`Queue::attend`](crate::backend::Queue::attend).
-pub unsafe fn attend<S: Simd>(simd: S, problem: &CheckedAttention, splits: usize, workspace: usize) {
-    let (q, k) = (problem.q.layout, problem.k.layout);
-    let partials = (splits > 1).then(|| Partials::new(problem, splits, workspace));
-    let tile_columns = task::most_columns(problem);
-    let tiles = problem.columns().div_ceil(tile_columns);
-    let head_tiles = q.batch() * k.heads() * tiles;
+pub unsafe fn attend<S: Simd>(simd: S, call: &CheckedAttention, splits: usize, workspace: usize) {
+    let status = Status::default();
+    // SAFETY: the operands are admitted, and with valid starts no two sequences have a row in common.
+    unsafe {
+        if sequence::has_valid_starts(call) {
+            let (count, schedule) = (sequence::count(call), Schedule::new(call, splits, workspace));
+            for_each_task(count, schedule.nanoseconds, &|index| {
+                let sequence = Sequence::new(call, index);
+                if let Some(fault) = sequence.fault() {
+                    status.set(fault);
+                    return fail(call, sequence.batch, sequence.tokens);
+                }
+                schedule.attend(simd, &sequence);
+            });
+        } else {
+            status.set(LENGTH_OUT_OF_RANGE);
+            fail(call, 0, 0..call.q.layout.tokens());
+        }
+        status.report(call.status.as_ref());
+    }
+}
 
-    let keys = problem.visible_keys(q.tokens() - 1).len().max(TILE_KEYS);
-    let multiply_adds = ((q.rows() + DECODE_COLUMNS * head_tiles) * (q.dim() + problem.stored_value_dim()))
-        .saturating_mul(keys);
-    for_each_task(head_tiles * splits, multiply_adds / MULTIPLY_ADDS_PER_NANOSECOND, &|index| {
-        let (tile, index) = (index % tiles, index / tiles);
-        let (kv_head, index) = (index % k.heads(), index / k.heads());
-        let (split, batch) = (index % splits, index / splits);
-        let columns = tile * tile_columns..problem.columns().min((tile + 1) * tile_columns);
-        let task = Task { problem, batch, kv_head, columns, split, splits };
-        simd.vectorize(
-            #[inline(always)]
-            // SAFETY: the operands are admitted, and no other task has these columns and this split.
-            || unsafe { task.run(simd, partials.as_ref()) },
-        );
-    });
+/// How a call is cut into tasks.
+struct Schedule {
+    tile_columns: usize,
+    /// The splits of a row that the workspace has room for.
+    most_splits: usize,
+    workspace: usize,
+    /// The keys of every tile of one KV head, added up.
+    tile_keys: usize,
+    nanoseconds: usize,
+}
 
-    if let Some(partials) = partials {
-        let nanoseconds = q.rows() * splits * problem.stored_value_dim() / 4;
-        for_each_task(q.rows(), nanoseconds, &|row| {
-            let (entry, head) = (row / q.heads(), row % q.heads());
+impl Schedule {
+    /// # Safety
+    /// The operands must be admitted, and have valid starts.
+    unsafe fn new(call: &CheckedAttention, most_splits: usize, workspace: usize) -> Self {
+        let tile_columns = task::most_columns(call);
+        let (mut tile_keys, mut column_keys) = (0usize, 0usize);
+        for index in 0..sequence::count(call) {
+            // SAFETY: the caller vouches for it.
+            let sequence = unsafe { Sequence::new(call, index) };
+            let columns = sequence.columns();
+            let keys = sequence.keys_of(&columns).len().max(TILE_KEYS);
+            tile_keys = tile_keys.saturating_add(keys.saturating_mul(columns.len().div_ceil(tile_columns)));
+            column_keys = column_keys.saturating_add(keys.saturating_mul(columns.len()));
+        }
+        let multiply_adds = (column_keys.saturating_add(tile_keys.saturating_mul(DECODE_COLUMNS)))
+            .saturating_mul(call.k.layout.heads() * (call.q.layout.dim() + call.stored_value_dim()));
+        let nanoseconds = multiply_adds / MULTIPLY_ADDS_PER_NANOSECOND;
+        Self { tile_columns, most_splits, workspace, tile_keys, nanoseconds }
+    }
+
+    /// Where lengths differ, each sequence is split in proportion to its share of the keys.
+    fn splits(&self, sequence: &Sequence<'_>) -> usize {
+        if sequence.problem.sequences.is_none() {
+            return self.most_splits;
+        }
+        let keys = sequence.keys_of(&sequence.columns()).len();
+        let share = self.most_splits.saturating_mul(keys).div_ceil(self.tile_keys.max(1));
+        share.min(keys / LEAST_SPLIT_KEYS).clamp(1, self.most_splits)
+    }
+
+    /// Idle threads steal its tasks, whichever thread began the sequence.
+    ///
+    /// # Safety
+    /// The operands must be admitted, the sequence must have no fault, and no other thread may run it.
+    unsafe fn attend<S: Simd>(&self, simd: S, sequence: &Sequence<'_>) {
+        let (problem, columns, splits) = (&sequence.problem, sequence.columns(), self.splits(sequence));
+        let partials = (splits > 1).then(|| Partials::new(problem, self.most_splits, self.workspace));
+        let (kv_heads, tiles) = (problem.k.layout.heads(), columns.len().div_ceil(self.tile_columns));
+        for_each_task(tiles * kv_heads * splits, self.nanoseconds, &|index| {
+            let (first, index) = (columns.start + index % tiles * self.tile_columns, index / tiles);
+            let (kv_head, split) = (index % kv_heads, index / kv_heads);
+            let columns = first..columns.end.min(first + self.tile_columns);
+            let task = Task { sequence, kv_head, columns, split, splits };
             simd.vectorize(
                 #[inline(always)]
-                // SAFETY: every split has been stored, and no other task has this row.
-                || unsafe { partials.merge([entry / q.tokens(), entry % q.tokens(), head]) },
+                // SAFETY: the caller vouches for the sequence, and no other task has these columns and split.
+                || unsafe { task.run(simd, partials.as_ref()) },
             );
         });
+
+        if let Some(partials) = partials {
+            let heads = problem.q.layout.heads();
+            let rows = sequence.tokens.len() * heads;
+            for_each_task(rows, rows * splits * problem.stored_value_dim() / 4, &|row| {
+                let index = [sequence.batch, sequence.tokens.start + row / heads, row % heads];
+                simd.vectorize(
+                    #[inline(always)]
+                    // SAFETY: every split has been stored, and no other task has this row.
+                    || unsafe { partials.merge(index, splits) },
+                );
+            });
+        }
     }
 }

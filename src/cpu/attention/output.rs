@@ -1,30 +1,38 @@
 //! Turns a column's sums into a row of the output, by way of the workspace if the keys are split.
 
+use std::ops::Range;
+
 use super::column::Column;
 use super::softmax::Softmax;
 use crate::cpu::encode::encode_run;
-use crate::cpu::memory::{Scratch, row_mut, runs, slice, slice_mut};
+use crate::cpu::memory::{Scratch, row_mut, runs, slice, slice_mut, store_word, words};
 use crate::cpu::rotation::unrotate;
 use crate::limits::MAX_VALUE_DIM;
 use crate::ops::CheckedAttention;
 use crate::spec::turbo::BLOCK;
 
-/// Writes a column's row of the output. `totals` are its weighted values, as V stores them.
+/// Writes a column's row of the output, and its log-sum-exp. `totals` are its weighted values, as V stores them.
 ///
 /// # Safety
 /// The operands must be admitted, and no other thread may write that row.
 #[inline(always)]
 pub unsafe fn finish(problem: &CheckedAttention, column: &Column, softmax: Softmax, totals: &[f64]) {
+    let sink = problem.sinks.as_ref().map_or(f64::NEG_INFINITY, |sinks| {
+        // SAFETY: there is a sink for each query head.
+        f64::from(unsafe { words::<f32>(sinks, 0) }[column.index[2]])
+    });
+    let offset = column.score_offset(problem);
+    if let Some(log_sum_exp) = &problem.log_sum_exp {
+        let of_keys = offset + f64::from(softmax.max) + softmax.sum.ln();
+        // SAFETY: the caller vouches for it.
+        unsafe { store_word(log_sum_exp, column.index, log_add_exp(of_keys, sink) as f32) };
+    }
     // SAFETY: the caller vouches for it.
     let row = unsafe { row_mut(&problem.out, column.index) };
     if softmax.sum == 0.0 {
         return row.fill(0);
     }
-    let sink_weight = problem.sinks.as_ref().map_or(0.0, |sinks| {
-        // SAFETY: there is an aligned sink for each query head.
-        let sink = unsafe { slice::<f32>(sinks.address(), problem.q.layout.heads()) }[column.index[2]];
-        (f64::from(sink) - column.score_offset(problem) - f64::from(softmax.max)).exp()
-    });
+    let sink_weight = (sink - offset - f64::from(softmax.max)).exp();
     let (factor, out) = (1.0 / (softmax.sum + sink_weight), &problem.out.layout);
     for (bytes, totals) in runs(out.format, out.dim()).zip(totals.chunks(BLOCK)) {
         let mut values = [0.0; BLOCK];
@@ -35,6 +43,29 @@ pub unsafe fn finish(problem: &CheckedAttention, column: &Column, softmax: Softm
             unrotate(&mut values);
         }
         encode_run(out.format, &mut values, false, &mut row[bytes]);
+    }
+}
+
+fn log_add_exp(a: f64, b: f64) -> f64 {
+    if a == f64::NEG_INFINITY { b } else { a.max(b) + (-(a - b).abs()).exp().ln_1p() }
+}
+
+/// Writes NaN for every head of some tokens.
+///
+/// # Safety
+/// As for [`finish`], for each of those rows.
+pub unsafe fn fail(problem: &CheckedAttention, batch: usize, tokens: Range<usize>) {
+    let out = &problem.out.layout;
+    for index in tokens.flat_map(|token| (0..out.heads()).map(move |head| [batch, token, head])) {
+        // SAFETY: the caller vouches for it.
+        let row = unsafe { row_mut(&problem.out, index) };
+        for bytes in runs(out.format, out.dim()) {
+            encode_run(out.format, &mut [f32::NAN; BLOCK], false, &mut row[bytes]);
+        }
+        if let Some(log_sum_exp) = &problem.log_sum_exp {
+            // SAFETY: the caller vouches for it.
+            unsafe { store_word(log_sum_exp, index, f32::NAN) };
+        }
     }
 }
 
@@ -70,14 +101,14 @@ impl<'a> Partials<'a> {
         }
     }
 
-    /// Writes the row of the output at `index`.
+    /// Writes the row of the output at `index`, from its first `splits`.
     ///
     /// # Safety
-    /// As for [`finish`], and every split of the row must have been stored.
+    /// As for [`finish`], and those splits of the row must have been stored.
     #[inline(always)]
-    pub unsafe fn merge(&self, index: [usize; 3]) {
+    pub unsafe fn merge(&self, index: [usize; 3], splits: usize) {
         // SAFETY: the caller vouches for it.
-        let parts = unsafe { slice::<f32>(self.address(index, 0), self.splits * self.words) };
+        let parts = unsafe { slice::<f32>(self.address(index, 0), splits * self.words) };
         let mut scratch = Scratch::<f64, MAX_VALUE_DIM>::new();
         let (mut softmax, totals) = (Softmax::EMPTY, scratch.zeroed(self.words - 2));
         for part in parts.chunks_exact(self.words).filter(|part| part[1] != 0.0) {

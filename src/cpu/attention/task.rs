@@ -7,14 +7,15 @@ use bytemuck::{cast_slice, cast_slice_mut, from_bytes};
 use super::column::Column;
 use super::output::{Partials, finish};
 use super::products::{KEY_GROUP, STRIP, accumulate, members, score};
+use super::sequence::{Head, Sequence};
 use super::softmax::Softmax;
 use super::{KeySet, TILE_KEYS};
 use crate::cpu::decode::decode;
-use crate::cpu::memory::{Scratch, row, row_address, runs, slice};
+use crate::cpu::memory::{Scratch, row, runs};
 use crate::cpu::rotation::rotate;
 use crate::cpu::simd::{LANES, Simd};
 use crate::limits::{MAX_KEY_DIM, MAX_VALUE_DIM};
-use crate::ops::{CheckedAttention, View};
+use crate::ops::CheckedAttention;
 use crate::spec::turbo::BLOCK;
 
 // These bound a task's stack to about 140 KB: 64 columns with heads of 128, and 16 with the largest.
@@ -23,8 +24,6 @@ const QUERY_VALUES: usize = 16 * MAX_KEY_DIM;
 const TOTAL_VALUES: usize = 16 * MAX_VALUE_DIM;
 const DECODED_VALUES: usize = KEY_GROUP * MAX_KEY_DIM;
 const VALUE_TILE_VALUES: usize = TILE_KEYS * BLOCK;
-
-const CACHE_LINE: usize = 64;
 
 /// Values from one decoded row of Q or K to the next.
 fn key_width(problem: &CheckedAttention) -> usize {
@@ -43,10 +42,9 @@ pub fn most_columns(problem: &CheckedAttention) -> usize {
 }
 
 pub struct Task<'a> {
-    pub problem: &'a CheckedAttention,
-    pub batch: usize,
+    pub sequence: &'a Sequence<'a>,
     pub kv_head: usize,
-    /// Numbered by query, then by head within the group.
+    /// Some of [the sequence's](Sequence::columns).
     pub columns: Range<usize>,
     pub split: usize,
     pub splits: usize,
@@ -56,10 +54,11 @@ impl Task<'_> {
     /// Stores each column's result in `partials`, or without them in the output.
     ///
     /// # Safety
-    /// The operands must be admitted, and no other thread may run these columns and this split.
+    /// The operands must be admitted, the sequence must have no fault, and no other thread may run these
+    /// columns and this split.
     #[inline(always)]
     pub unsafe fn run<S: Simd>(&self, simd: S, partials: Option<&Partials<'_>>) {
-        let (problem, count) = (self.problem, self.columns.len());
+        let (sequence, problem, count) = (self.sequence, &self.sequence.problem, self.columns.len());
         let (key_width, value_width, group) = (key_width(problem), value_width(problem), problem.group());
         let mut columns = Scratch::<Column, MOST_COLUMNS>::new();
         let mut softmaxes = Scratch::<Softmax, MOST_COLUMNS>::new();
@@ -71,8 +70,8 @@ impl Task<'_> {
         let mut state = State {
             simd,
             problem,
-            k: Head::new(&problem.k, self.batch, self.kv_head),
-            v: Head::new(&problem.v, self.batch, self.kv_head),
+            k: sequence.head(&problem.k, self.kv_head),
+            v: sequence.head(&problem.v, self.kv_head),
             key_width,
             value_width,
             columns: columns.zeroed(count),
@@ -86,7 +85,7 @@ impl Task<'_> {
         state.softmaxes.fill(Softmax::EMPTY);
         for (column, number) in state.columns.iter_mut().zip(self.columns.clone()) {
             *column =
-                Column::new(problem, [self.batch, number / group, self.kv_head * group + number % group]);
+                Column::new(problem, [sequence.batch, number / group, self.kv_head * group + number % group]);
         }
 
         let keys = self.keys();
@@ -109,42 +108,9 @@ impl Task<'_> {
 
     /// This split's part of the keys that `causal` and `window` leave to any of the columns.
     fn keys(&self) -> Range<usize> {
-        let visible = |column: usize| self.problem.visible_keys(column / self.problem.group());
-        let all = visible(self.columns.start).start..visible(self.columns.end - 1).end;
+        let all = self.sequence.keys_of(&self.columns);
         let part = all.len().div_ceil(self.splits);
         all.start + self.split * part..all.end.min(all.start + (self.split + 1) * part)
-    }
-}
-
-/// The rows of one head of K or V.
-#[derive(Clone, Copy)]
-struct Head {
-    address: usize,
-    stride: usize,
-    row_bytes: usize,
-}
-
-impl Head {
-    fn new(view: &View, batch: usize, head: usize) -> Self {
-        let layout = &view.layout;
-        // Without keys nothing bounds the strides.
-        let address = if layout.tokens() == 0 { 0 } else { row_address(view, [batch, 0, head]) };
-        Self { address, stride: layout.strides[1], row_bytes: layout.row_bytes() }
-    }
-
-    #[inline(always)]
-    unsafe fn row<'a>(self, key: usize) -> &'a [u8] {
-        // SAFETY: the caller vouches that the view is admitted and has this key.
-        unsafe { slice(self.address + key * self.stride, self.row_bytes) }
-    }
-
-    /// The hardware does not foresee rows that have other heads between them. `key` need not exist.
-    #[inline(always)]
-    fn prefetch<S: Simd>(self, simd: S, key: usize) {
-        let start = self.address.wrapping_add(key.wrapping_mul(self.stride));
-        for line in 0..(start % CACHE_LINE + self.row_bytes).div_ceil(CACHE_LINE) {
-            simd.prefetch(start.wrapping_add(line * CACHE_LINE));
-        }
     }
 }
 
@@ -154,8 +120,8 @@ impl Head {
 struct State<'a, S> {
     simd: S,
     problem: &'a CheckedAttention,
-    k: Head,
-    v: Head,
+    k: Head<'a>,
+    v: Head<'a>,
     key_width: usize,
     value_width: usize,
     columns: &'a mut [Column],
