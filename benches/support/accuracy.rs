@@ -9,6 +9,8 @@ use super::reference::{decode_stored, relative_error, rotate, unrotate, widen};
 
 /// A cache passes through the host in pieces of about this size, as only one head of it is kept.
 const DOWNLOAD_BYTES: usize = 4 << 20;
+/// Downloading a gap of this size takes about as long as starting another download.
+const MOST_GAP_BYTES: usize = 128 << 10;
 
 /// One row of the output.
 pub struct Sample {
@@ -74,7 +76,9 @@ fn download_head(cache: &Pool, keys: &[[usize; 2]], head: usize) -> Result<Vec<u
     let mut wanted: Vec<(usize, &mut [u8])> = offsets.zip(rows.chunks_mut(row_bytes)).collect();
     wanted.sort_unstable_by_key(|&(offset, _)| offset);
     let mut piece = Vec::new();
-    for near in wanted.chunk_by_mut(|a, b| a.0 / DOWNLOAD_BYTES == b.0 / DOWNLOAD_BYTES) {
+    let share_a_piece =
+        |a: usize, b: usize| b - a <= MOST_GAP_BYTES && a / DOWNLOAD_BYTES == b / DOWNLOAD_BYTES;
+    for near in wanted.chunk_by_mut(|a, b| share_a_piece(a.0, b.0)) {
         let (first, last) = (near[0].0, near[near.len() - 1].0);
         piece.resize(last - first + row_bytes, 0_u8);
         cache.buffer.read(first, &mut piece)?;
