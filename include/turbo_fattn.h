@@ -76,6 +76,38 @@
 // Status: a bug in the library.
 #define TFA_INTERNAL_ERROR 6
 
+// Index type: there are no indices.
+#define TFA_INDEX_NONE 0
+
+// Index type: int32_t.
+#define TFA_INDEX_I32 1
+
+// Index type: int64_t.
+#define TFA_INDEX_I64 2
+
+// RoPE style: values i and i + rope_size / 2 turn together, as in GPT-NeoX and in Hugging Face's Llama.
+#define TFA_ROPE_NEOX 0
+
+// RoPE style: values 2i and 2i + 1 turn together, as in GPT-J and in ggml's normal mode.
+#define TFA_ROPE_INTERLEAVED 1
+
+// Status word bit: a block's scale or an f16 value passed 65504 and was stored as that.
+#define TFA_SATURATED 1
+
+// Status word bit: a source row held a NaN or an infinity. Queries that see that row give NaN.
+#define TFA_NON_FINITE 2
+
+// Status word bit: a row index or a slot was past the cache's end. That row was not written.
+#define TFA_ROW_OUT_OF_RANGE 4
+
+// Status word bit: a page number was outside the pool. Queries that see that page gave NaN, or it was not
+// copied.
+#define TFA_PAGE_OUT_OF_RANGE 8
+
+// Status word bit: a sequence's length was negative or past its room, and its queries gave NaN. Or the
+// starts of ragged queries descended or left Q, and all of them did.
+#define TFA_LENGTH_OUT_OF_RANGE 16
+
 // Format: marks an optional tensor as absent.
 #define TFA_FORMAT_NONE 0
 
@@ -102,24 +134,6 @@
 
 // Format: TurboQuant with 4-bit codes, 128 rotated values in 66 bytes.
 #define TFA_FORMAT_TURBO4 8
-
-// Status word bit: a block's scale or an f16 value passed 65504 and was stored as that.
-#define TFA_SATURATED 1
-
-// Status word bit: a source row held a NaN or an infinity. Queries that see that row give NaN.
-#define TFA_NON_FINITE 2
-
-// Status word bit: a row index was past the cache's end. That row was not written.
-#define TFA_ROW_OUT_OF_RANGE 4
-
-// Index type: no indices; the tokens go to consecutive rows from `first_row` on.
-#define TFA_INDEX_NONE 0
-
-// Index type: int32_t.
-#define TFA_INDEX_I32 1
-
-// Index type: int64_t.
-#define TFA_INDEX_I64 2
 
 // Rows of values, indexed by [batch, token, head]. The values of a row are adjacent.
 typedef struct tfa_tensor {
@@ -161,6 +175,34 @@ typedef struct tfa_settings {
   int64_t workspace_limit;
 } tfa_settings;
 
+// Describes each sequence of an attention call by int32_t arrays on the device.
+//
+// They are read when the call runs, so a captured graph follows their changes. A value out of range causes no
+// stray access: the queries that depend on it give NaN, and a status word bit is set.
+typedef struct tfa_sequences {
+  // sizeof(tfa_sequences).
+  size_t struct_size;
+  // The sequences in the call. It is Q's batch, unless the queries are ragged.
+  int64_t count;
+  // The keys of each sequence, those of the call's own queries included.
+  struct tfa_memory lengths;
+  // Limits the lengths, and the call is planned for this many. Zero means all that the cache or the table
+  // has room for.
+  int64_t most_keys;
+  // Optional: [count, table_width]. It makes K and V pools of shape [pages, page size, kv heads, dim], and
+  // key j of sequence s is in page page_table[s][j / page size]. Entries that no query sees may hold
+  // anything.
+  struct tfa_memory page_table;
+  // Entries in a row of `page_table`. For a plan, it alone makes the call paged.
+  int64_t table_width;
+  // Optional: count + 1 entries. It makes Q and the output [1, tokens, q heads, dim], in which sequence s
+  // has the tokens from query_starts[s] up to query_starts[s + 1]. Other tokens are not written.
+  struct tfa_memory query_starts;
+  // With `query_starts`: the kernels are chosen for at most this many queries a sequence. More give right
+  // results, but slowly. Zero means all of Q's tokens. For a plan, it alone makes the call ragged.
+  int64_t most_queries;
+} tfa_sequences;
+
 // One attention call: softmax(scale * q . k + mask) . v, read straight from the cache.
 //
 // Query head h reads KV head h / (q heads / kv heads). A query that sees no key gives zeros.
@@ -175,9 +217,9 @@ typedef struct tfa_attention_params {
   uint32_t flags;
   // [batch, queries, q heads, dk] in f32, f16 or bf16.
   struct tfa_tensor q;
-  // [batch or 1, keys, kv heads, dk] in any format.
+  // [batch or 1, keys, kv heads, dk] in any format, or the pool of a paged call.
   struct tfa_tensor k;
-  // [batch or 1, keys, kv heads, dv] in any format.
+  // [batch or 1, keys, kv heads, dv] in any format, or the pool of a paged call.
   struct tfa_tensor v;
   // [batch, queries, q heads, dv] in f32, f16 or bf16.
   struct tfa_tensor out;
@@ -197,10 +239,17 @@ typedef struct tfa_attention_params {
   float max_bias;
   // Hides the keys that are this many places or more before each query's position. Zero hides none.
   int32_t window;
-  // The first query's position among the keys. It needs TFA_HAS_FIRST_POSITION.
+  // The first query's position among the keys, in each sequence. It needs TFA_HAS_FIRST_POSITION.
   int64_t first_position;
   // Null means the settings in the environment, which is read once.
   const struct tfa_settings *settings;
+  // Optional: each sequence's length, pages and queries, which are read on the device.
+  const struct tfa_sequences *sequences;
+  // Optional: f32 [batch, queries, q heads, 1], for each row's log-sum-exp in base e, with its sink. It
+  // lets tfa_merge combine calls over different keys.
+  struct tfa_tensor log_sum_exp;
+  // Optional: a word on the device in which the call sets status word bits. It never clears any.
+  uint32_t *status_word;
 } tfa_attention_params;
 
 // How an attention call will run.
@@ -218,6 +267,87 @@ typedef struct tfa_plan {
   int64_t splits;
 } tfa_plan;
 
+// Copies pages within a pool, as a sequence that forks needs for its last one.
+typedef struct tfa_copy_pages_params {
+  // sizeof(tfa_copy_pages_params).
+  size_t struct_size;
+  // A cudaStream_t of the device. Null is the legacy default stream.
+  void *stream;
+  // A TFA_DEVICE_ value.
+  int32_t device;
+  // Must be zero.
+  uint32_t reserved;
+  // [pages, page size, heads, dk] in any format.
+  struct tfa_tensor k_pool;
+  // Optional: a second pool, in which the same pages are copied.
+  struct tfa_tensor v_pool;
+  // The pages to copy.
+  int64_t count;
+  // int32_t [count, 2] on the device: a source page, then its destination. A pair with a negative page is
+  // skipped. One with a page past the pool's end is too, and sets TFA_PAGE_OUT_OF_RANGE. If one pair writes
+  // a page that another reads or writes, their destinations get unspecified bytes.
+  struct tfa_memory pairs;
+  // Optional: a word on the device in which the operator sets status word bits. It never clears any.
+  uint32_t *status_word;
+} tfa_copy_pages_params;
+
+// Combines the results of attention over disjoint keys into attention over all of them. Give the sinks to
+// one part only.
+typedef struct tfa_merge_params {
+  // sizeof(tfa_merge_params).
+  size_t struct_size;
+  // A cudaStream_t of the device. Null is the legacy default stream.
+  void *stream;
+  // A TFA_DEVICE_ value.
+  int32_t device;
+  // Must be zero.
+  uint32_t reserved;
+  // The outputs one after another: [parts * batch, queries, heads, dv] in f32, f16 or bf16.
+  struct tfa_tensor parts;
+  // f32 [parts * batch, queries, heads, 1]. A part with minus infinity here is empty, whatever its values.
+  struct tfa_tensor part_log_sum_exps;
+  // [batch, queries, heads, dv] in f32, f16 or bf16.
+  struct tfa_tensor out;
+  // Optional: f32 [batch, queries, heads, 1], with which the result can be merged again.
+  struct tfa_tensor log_sum_exp;
+} tfa_merge_params;
+
+// Moves stored keys to other positions, by applying RoPE to them again in place.
+//
+// A key with an offset of zero keeps its bytes, and so does each block that has no rotary value.
+typedef struct tfa_shift_params {
+  // sizeof(tfa_shift_params).
+  size_t struct_size;
+  // A cudaStream_t of the device. Null is the legacy default stream.
+  void *stream;
+  // A TFA_DEVICE_ value.
+  int32_t device;
+  // The TFA_INDEX_ value that describes `slots`.
+  int32_t index_type;
+  // [batch, tokens, heads, dim], or a pool [pages, page size, heads, dim], in any format.
+  struct tfa_tensor k_cache;
+  // int32_t on the device: each key's new position less its old one. It is packed [batch, tokens], or has
+  // one value for each of `slots`.
+  struct tfa_memory offsets;
+  // rope_size / 2 floats on the device: the radians that each pair turns from one position to the next.
+  struct tfa_memory frequencies;
+  // A TFA_ROPE_ value.
+  int32_t rope_style;
+  // Must be zero.
+  uint32_t reserved;
+  // The first rotary value of a head.
+  int64_t rope_start;
+  // The rotary values of a head. Zero means all from `rope_start` on.
+  int64_t rope_size;
+  // With indices: the entries in `slots`.
+  int64_t count;
+  // With indices: the only keys to shift, on the device, each as batch entry * tokens + token. A negative
+  // slot is skipped. One past the cache's end is too, and sets TFA_ROW_OUT_OF_RANGE.
+  struct tfa_memory slots;
+  // Optional: a word on the device in which the operator sets status word bits. It never clears any.
+  uint32_t *status_word;
+} tfa_shift_params;
+
 // Quantises new rows into a cache: K and V in one launch, or one of them alone, given as `k`.
 typedef struct tfa_append_params {
   // sizeof(tfa_append_params).
@@ -226,7 +356,7 @@ typedef struct tfa_append_params {
   void *stream;
   // A TFA_DEVICE_ value.
   int32_t device;
-  // The TFA_INDEX_ value that describes `rows`.
+  // The TFA_INDEX_ value that describes `rows` or `slots`.
   int32_t index_type;
   // [batch, tokens, heads, dk] in f32, f16 or bf16.
   struct tfa_tensor k;
@@ -244,6 +374,9 @@ typedef struct tfa_append_params {
   struct tfa_memory rows;
   // Optional: a word on the device in which the operator sets status word bits. It never clears any.
   uint32_t *status_word;
+  // With indices, in place of `rows` and under its rules: makes the caches pools of shape [pages, page
+  // size, heads, dim]. A token's slot is page * page size + place.
+  struct tfa_memory slots;
 } tfa_append_params;
 
 // Rewrites each row of a tensor into the same place in another.
@@ -260,7 +393,7 @@ typedef struct tfa_convert_params {
   struct tfa_tensor source;
   // The rows that are written. They must not overlap the source.
   struct tfa_tensor destination;
-  // Optional, for tfa_encode only: a word on the device in which it sets status word bits.
+  // Optional, for tfa_encode and tfa_convert: a word on the device in which they set status word bits.
   uint32_t *status_word;
 } tfa_convert_params;
 
@@ -279,9 +412,19 @@ int32_t tfa_attention_plan(const struct tfa_attention_params *params, struct tfa
 // graph.
 int32_t tfa_attention(const struct tfa_attention_params *params);
 
+// Queues a page copy on the stream. It neither allocates device memory nor waits, and can be captured in a
+// graph.
+int32_t tfa_copy_pages(const struct tfa_copy_pages_params *params);
+
 // Why this thread's last failed call failed, or "". It names the argument and the rule. The text is valid
 // until another call fails on this thread.
 const char *tfa_last_error(void);
+
+// Queues a merge on the stream. It neither allocates device memory nor waits, and can be captured in a graph.
+int32_t tfa_merge(const struct tfa_merge_params *params);
+
+// Queues a shift on the stream. It neither allocates device memory nor waits, and can be captured in a graph.
+int32_t tfa_shift(const struct tfa_shift_params *params);
 
 // Bytes that a head of `dim` values occupies, turbo's padding included. It is 0, with a message, for an
 // unknown format or a `dim` that the format cannot hold.
@@ -294,7 +437,7 @@ int64_t tfa_block_values(int32_t format);
 // TFA_FORMAT_NONE, with a message, for any other name.
 int32_t tfa_format_from_name(const char *name);
 
-// Queues an append on the stream. Like the four conversions, it neither allocates device memory nor waits,
+// Queues an append on the stream. Like the conversions, it neither allocates device memory nor waits,
 // and can be captured in a graph.
 int32_t tfa_append(const struct tfa_append_params *params);
 
@@ -303,6 +446,10 @@ int32_t tfa_encode(const struct tfa_convert_params *params);
 
 // Expands rows of any format to f32, f16 or bf16 rows of the same shape. Turbo's rotation is undone.
 int32_t tfa_decode(const struct tfa_convert_params *params);
+
+// Stores rows of any format in the format of the destination, which has the same shape. If the formats are
+// the same too, the bytes are copied.
+int32_t tfa_convert(const struct tfa_convert_params *params);
 
 // Applies turbo's rotation to f32, f16 or bf16 rows. The destination's head size is the source's, padded to
 // a multiple of 128.

@@ -4,9 +4,11 @@ use std::ffi::c_void;
 
 use super::device;
 use super::failure::{Outcome, invalid, status_of};
+use super::sequences::tfa_sequences;
 use super::sized::{self, SizedStruct};
-use super::tensor::{size, tfa_memory, tfa_tensor};
-use crate::{Attention, Path, Settings};
+use super::status_word::status_word;
+use super::tensor::{optional_size, tfa_memory, tfa_tensor};
+use crate::{Attention, Outputs, Path, Settings};
 
 /// Flag: hides the keys after each query's position.
 pub const TFA_CAUSAL: u32 = 1;
@@ -69,9 +71,9 @@ pub struct tfa_attention_params {
     pub flags: u32,
     /// [batch, queries, q heads, dk] in f32, f16 or bf16.
     pub q: tfa_tensor,
-    /// [batch or 1, keys, kv heads, dk] in any format.
+    /// [batch or 1, keys, kv heads, dk] in any format, or the pool of a paged call.
     pub k: tfa_tensor,
-    /// [batch or 1, keys, kv heads, dv] in any format.
+    /// [batch or 1, keys, kv heads, dv] in any format, or the pool of a paged call.
     pub v: tfa_tensor,
     /// [batch, queries, q heads, dv] in f32, f16 or bf16.
     pub out: tfa_tensor,
@@ -91,10 +93,17 @@ pub struct tfa_attention_params {
     pub max_bias: f32,
     /// Hides the keys that are this many places or more before each query's position. Zero hides none.
     pub window: i32,
-    /// The first query's position among the keys. It needs TFA_HAS_FIRST_POSITION.
+    /// The first query's position among the keys, in each sequence. It needs TFA_HAS_FIRST_POSITION.
     pub first_position: i64,
     /// Null means the settings in the environment, which is read once.
     pub settings: *const tfa_settings,
+    /// Optional: each sequence's length, pages and queries, which are read on the device.
+    pub sequences: *const tfa_sequences,
+    /// Optional: f32 [batch, queries, q heads, 1], for each row's log-sum-exp in base e, with its sink. It
+    /// lets tfa_merge combine calls over different keys.
+    pub log_sum_exp: tfa_tensor,
+    /// Optional: a word on the device in which the call sets status word bits. It never clears any.
+    pub status_word: *mut u32,
 }
 
 /// How an attention call will run.
@@ -129,11 +138,6 @@ const fn path_code(path: Path) -> i32 {
     }
 }
 
-/// A count in which zero means that none was given.
-fn optional_size(name: &str, value: i64) -> Outcome<Option<usize>> {
-    Ok(Some(size(name, value)?).filter(|&size| size != 0))
-}
-
 impl tfa_settings {
     fn parse(&self) -> Outcome<Settings> {
         let path = [Path::Cpu, Path::Vec, Path::Mma].into_iter().find(|&path| path_code(path) == self.path);
@@ -152,23 +156,54 @@ impl tfa_settings {
     }
 }
 
+/// Copies of the structs that a call points at.
+struct Attached {
+    settings: Option<Settings>,
+    sequences: Option<tfa_sequences>,
+}
+
 impl tfa_attention_params {
     fn tensors(&self) -> [(&'static str, &tfa_tensor); 4] {
         [("q", &self.q), ("k", &self.k), ("v", &self.v), ("out", &self.out)]
     }
 
     /// # Safety
-    /// `settings` is null or points at its struct.
-    unsafe fn own_settings(&self) -> Outcome<Option<Settings>> {
+    /// `settings` and `sequences` are null or point at their structs.
+    unsafe fn attached(&self) -> Outcome<Attached> {
         // SAFETY: the caller's promise.
-        (!self.settings.is_null())
-            .then(|| unsafe { sized::read("settings", self.settings) }?.parse())
-            .transpose()
+        let (settings, sequences) = unsafe {
+            (
+                sized::read_optional("settings", self.settings)?,
+                sized::read_optional("sequences", self.sequences)?,
+            )
+        };
+        Ok(Attached { settings: settings.map(|settings| settings.parse()).transpose()?, sequences })
+    }
+
+    /// # Safety
+    /// The outputs are valid until the stream has passed the call.
+    unsafe fn outputs(&self) -> Outcome<Outputs<'_>> {
+        // SAFETY: the caller's promise.
+        let (out, log_sum_exp, word) = unsafe {
+            (
+                self.out.output("out")?,
+                self.log_sum_exp.optional_output("log_sum_exp")?,
+                status_word(self.status_word),
+            )
+        };
+        let mut outputs = Outputs::new(out);
+        if let Some(log_sum_exp) = log_sum_exp {
+            outputs = outputs.log_sum_exp(log_sum_exp);
+        }
+        if let Some(word) = word {
+            outputs = outputs.status(word);
+        }
+        Ok(outputs)
     }
 
     /// # Safety
     /// If the result is run, the inputs are valid until the stream has passed it.
-    unsafe fn operator<'a>(&'a self, settings: Option<&'a Settings>) -> Outcome<Attention<'a>> {
+    unsafe fn operator<'a>(&'a self, attached: &'a Attached) -> Outcome<Attention<'a>> {
         let has = |flag: u32| self.flags & flag != 0;
         if has(!FLAGS) {
             return Err(invalid!("flags: the bits {:#x} are unknown", self.flags & !FLAGS));
@@ -194,7 +229,11 @@ impl tfa_attention_params {
         if let Some(window) = optional_size("window", self.window.into())? {
             attention = attention.window(window);
         }
-        if let Some(settings) = settings {
+        if let Some(sequences) = &attached.sequences {
+            // SAFETY: the caller's promise.
+            attention = attention.sequences(unsafe { sequences.parse() }?);
+        }
+        if let Some(settings) = &attached.settings {
             attention = attention.settings(settings);
         }
         if has(TFA_HAS_SCALE) || self.scale != 0.0 {
@@ -217,8 +256,8 @@ pub unsafe extern "C" fn tfa_attention_plan(params: *const tfa_attention_params,
     // SAFETY: the caller vouches for its structs, and planning touches no tensor.
     status_of(|| unsafe {
         let params = sized::read("params", params)?;
-        let settings = params.own_settings()?;
-        let (attention, out) = (params.operator(settings.as_ref())?, params.out.layout("out")?);
+        let attached = params.attached()?;
+        let (attention, out) = (params.operator(&attached)?, params.out.layout("out")?);
         let device = device::resolve(params.device, &params.tensors())?;
         let chosen = attention.plan(device, out)?;
         let filled = tfa_plan {
@@ -239,9 +278,9 @@ pub unsafe extern "C" fn tfa_attention(params: *const tfa_attention_params) -> i
     // SAFETY: the caller vouches for its structs, its stream and its memory.
     status_of(|| unsafe {
         let params = sized::read("params", params)?;
-        let settings = params.own_settings()?;
-        let (attention, out) = (params.operator(settings.as_ref())?, params.out.output("out")?);
+        let attached = params.attached()?;
+        let (attention, outputs) = (params.operator(&attached)?, params.outputs()?);
         let stream = device::borrow_stream(params.device, params.stream, &params.tensors())?;
-        Ok(attention.run(&stream, out, params.workspace.output())?)
+        Ok(attention.run(&stream, outputs, params.workspace.output())?)
     })
 }

@@ -5,9 +5,15 @@
 #![allow(non_camel_case_types)]
 
 mod attention;
+mod copy;
 mod device;
 mod failure;
+mod indices;
+mod merge;
+mod sequences;
+mod shift;
 mod sized;
+mod status_word;
 mod tensor;
 mod write;
 

@@ -34,6 +34,20 @@ pub(super) unsafe fn read<T: SizedStruct>(name: &str, pointer: *const T) -> Outc
     }
 }
 
+/// The same for a struct that the caller may leave out.
+///
+/// # Safety
+/// As for [`read`].
+pub(super) unsafe fn read_optional<T: SizedStruct>(name: &str, pointer: *const T) -> Outcome<Option<T>> {
+    // SAFETY: the caller's promise.
+    (!pointer.is_null()).then(|| unsafe { read(name, pointer) }).transpose()
+}
+
+/// A field that only fills a gap must be zero, so that a later version can give it a meaning.
+pub(super) fn check_reserved(reserved: u32) -> Outcome<()> {
+    if reserved == 0 { Ok(()) } else { Err(invalid!("reserved: it must be zero, not {reserved}")) }
+}
+
 /// Fills the caller's struct but for its `struct_size`. Fields that this version lacks become zero.
 ///
 /// # Safety

@@ -99,11 +99,23 @@ impl tfa_tensor {
         // SAFETY: the caller's promise.
         Ok(TensorMut::new(unsafe { MemoryMut::from_raw(self.data, self.bytes) }, self.layout(name)?))
     }
+
+    /// # Safety
+    /// As for [`MemoryMut::from_raw`].
+    pub(super) unsafe fn optional_output(&self, name: &str) -> Outcome<Option<TensorMut<'_>>> {
+        // SAFETY: the caller's promise.
+        self.is_given().then(|| unsafe { self.output(name) }).transpose()
+    }
 }
 
 /// A size or count, which C gives signed so that a negative one can be told from a large one.
 pub(super) fn size(name: &str, value: i64) -> Outcome<usize> {
     usize::try_from(value).map_err(|_| invalid!("{name}: it must not be negative, but is {value}"))
+}
+
+/// A count in which zero means that none was given.
+pub(super) fn optional_size(name: &str, value: i64) -> Outcome<Option<usize>> {
+    Ok(Some(size(name, value)?).filter(|&size| size != 0))
 }
 
 fn sizes<const N: usize>(name: &str, field: &str, values: [i64; N]) -> Outcome<[usize; N]> {

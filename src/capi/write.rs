@@ -1,33 +1,14 @@
-//! The operators that rewrite rows one by one: append, encode, decode and the rotations.
+//! The operators that rewrite rows one by one: append, the conversions and the rotations.
 
 use std::ffi::c_void;
 
 use super::device::borrow_stream;
 use super::failure::{Outcome, invalid, status_of};
+use super::indices::indices;
 use super::sized::{self, SizedStruct};
+use super::status_word::status_word;
 use super::tensor::{size, tfa_memory, tfa_tensor};
-use crate::{Append, MemoryMut, RowIndices, Stream, Tensor, TensorMut, status};
-
-/// Status word bit: a block's scale or an f16 value passed 65504 and was stored as that.
-pub const TFA_SATURATED: u32 = 1;
-/// Status word bit: a source row held a NaN or an infinity. Queries that see that row give NaN.
-pub const TFA_NON_FINITE: u32 = 2;
-/// Status word bit: a row index was past the cache's end. That row was not written.
-pub const TFA_ROW_OUT_OF_RANGE: u32 = 4;
-
-// cbindgen needs the numbers spelt out.
-const _: () = assert!(
-    TFA_SATURATED == status::SATURATED
-        && TFA_NON_FINITE == status::NON_FINITE
-        && TFA_ROW_OUT_OF_RANGE == status::ROW_OUT_OF_RANGE
-);
-
-/// Index type: no indices; the tokens go to consecutive rows from `first_row` on.
-pub const TFA_INDEX_NONE: i32 = 0;
-/// Index type: int32_t.
-pub const TFA_INDEX_I32: i32 = 1;
-/// Index type: int64_t.
-pub const TFA_INDEX_I64: i32 = 2;
+use crate::{Append, MemoryMut, Stream, Tensor, TensorMut};
 
 /// Quantises new rows into a cache: K and V in one launch, or one of them alone, given as `k`.
 #[repr(C)]
@@ -39,7 +20,7 @@ pub struct tfa_append_params {
     pub stream: *mut c_void,
     /// A TFA_DEVICE_ value.
     pub device: i32,
-    /// The TFA_INDEX_ value that describes `rows`.
+    /// The TFA_INDEX_ value that describes `rows` or `slots`.
     pub index_type: i32,
     /// [batch, tokens, heads, dk] in f32, f16 or bf16.
     pub k: tfa_tensor,
@@ -57,6 +38,9 @@ pub struct tfa_append_params {
     pub rows: tfa_memory,
     /// Optional: a word on the device in which the operator sets status word bits. It never clears any.
     pub status_word: *mut u32,
+    /// With indices, in place of `rows` and under its rules: makes the caches pools of shape [pages, page
+    /// size, heads, dim]. A token's slot is page * page size + place.
+    pub slots: tfa_memory,
 }
 
 /// Rewrites each row of a tensor into the same place in another.
@@ -75,7 +59,7 @@ pub struct tfa_convert_params {
     pub source: tfa_tensor,
     /// The rows that are written. They must not overlap the source.
     pub destination: tfa_tensor,
-    /// Optional, for tfa_encode only: a word on the device in which it sets status word bits.
+    /// Optional, for tfa_encode and tfa_convert: a word on the device in which they set status word bits.
     pub status_word: *mut u32,
 }
 
@@ -84,46 +68,38 @@ unsafe impl SizedStruct for tfa_append_params {}
 // SAFETY: it holds only numbers and raw pointers, and its 32-bit fields come in pairs.
 unsafe impl SizedStruct for tfa_convert_params {}
 
-/// # Safety
-/// As for [`MemoryMut::from_raw`].
-unsafe fn status_word<'a>(word: *mut u32) -> Option<MemoryMut<'a>> {
-    // SAFETY: the caller's promise.
-    (!word.is_null()).then(|| unsafe { MemoryMut::from_raw(word.cast(), size_of::<u32>()) })
-}
-
 impl tfa_append_params {
     /// # Safety
-    /// `rows` is valid until the stream has passed the call.
-    unsafe fn indices(&self) -> Outcome<Option<RowIndices<'_>>> {
+    /// The memory is valid until the stream has passed the call.
+    unsafe fn append_keys(&self) -> Outcome<Append<'_>> {
+        let is_paged = self.slots.is_given();
+        if is_paged && self.rows.is_given() {
+            return Err(invalid!("slots: it must not be given together with rows"));
+        }
+        let (name, list) = if is_paged { ("slots", &self.slots) } else { ("rows", &self.rows) };
         // SAFETY: the caller's promise.
-        let rows = unsafe { self.rows.input() };
-        match self.index_type {
-            TFA_INDEX_NONE if self.rows.is_given() => {
-                Err(invalid!("index_type: it must be TFA_INDEX_I32 or TFA_INDEX_I64 when rows is given"))
-            }
-            TFA_INDEX_NONE => Ok(None),
-            TFA_INDEX_I32 | TFA_INDEX_I64 if self.first_row != 0 => {
+        let (k, k_cache, list) = unsafe {
+            (self.k.input("k")?, self.k_cache.output("k_cache")?, indices(name, list, self.index_type)?)
+        };
+        match list {
+            None => Ok(Append::at(size("first_row", self.first_row)?, k, k_cache)),
+            Some(_) if self.first_row != 0 => {
                 Err(invalid!("first_row: it must be zero with indices, not {}", self.first_row))
             }
-            TFA_INDEX_I32 => Ok(Some(RowIndices::I32(rows))),
-            TFA_INDEX_I64 => Ok(Some(RowIndices::I64(rows))),
-            unknown => Err(invalid!("index_type: it must be a TFA_INDEX_ value, not {unknown}")),
+            Some(slots) if is_paged => Ok(Append::paged(slots, k, k_cache)),
+            Some(rows) => Ok(Append::scatter(rows, k, k_cache)),
         }
     }
 }
 
-/// Queues an append on the stream. Like the four conversions, it neither allocates device memory nor waits,
+/// Queues an append on the stream. Like the conversions, it neither allocates device memory nor waits,
 /// and can be captured in a graph.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfa_append(params: *const tfa_append_params) -> i32 {
     // SAFETY: the caller vouches for its struct, its stream and its memory.
     status_of(|| unsafe {
         let params = sized::read("params", params)?;
-        let (k, k_cache) = (params.k.input("k")?, params.k_cache.output("k_cache")?);
-        let mut append = match params.indices()? {
-            Some(rows) => Append::scatter(rows, k, k_cache),
-            None => Append::at(size("first_row", params.first_row)?, k, k_cache),
-        };
+        let mut append = params.append_keys()?;
         if params.v.is_given() || params.v_cache.is_given() {
             append = append.values(params.v.input("v")?, params.v_cache.output("v_cache")?);
         }
@@ -144,9 +120,7 @@ unsafe fn convert(
     // SAFETY: the caller's promise.
     status_of(|| unsafe {
         let params = sized::read("params", params)?;
-        if params.reserved != 0 {
-            return Err(invalid!("reserved: it must be zero, not {}", params.reserved));
-        }
+        sized::check_reserved(params.reserved)?;
         let (source, destination) =
             (params.source.input("source")?, params.destination.output("destination")?);
         let tensors = [("source", &params.source), ("destination", &params.destination)];
@@ -167,6 +141,14 @@ pub unsafe extern "C" fn tfa_encode(params: *const tfa_convert_params) -> i32 {
 pub unsafe extern "C" fn tfa_decode(params: *const tfa_convert_params) -> i32 {
     // SAFETY: the caller's promise.
     unsafe { convert(params, |stream, source, destination, _| crate::decode(stream, source, destination)) }
+}
+
+/// Stores rows of any format in the format of the destination, which has the same shape. If the formats are
+/// the same too, the bytes are copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tfa_convert(params: *const tfa_convert_params) -> i32 {
+    // SAFETY: the caller's promise.
+    unsafe { convert(params, crate::convert) }
 }
 
 /// Applies turbo's rotation to f32, f16 or bf16 rows. The destination's head size is the source's, padded to

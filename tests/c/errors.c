@@ -75,6 +75,39 @@ static void attention_refuses_bad_arguments(void) {
   CHECK(!is_zeros(valid.out));
 }
 
+static void sequences_refuse_bad_arguments(void) {
+  const int32_t length = 5;
+  SIZED(tfa_sequences, paged);
+  paged.count = 1;
+  paged.lengths = new_memory(&length, sizeof length);
+  paged.page_table = new_memory(NULL, 2 * sizeof(int32_t));
+  paged.table_width = 2;
+  tfa_sequences changed = paged;
+  tfa_attention_params valid = valid_attention(), params;
+  valid.k = valid.v = random_tensor(16);
+  valid.sequences = &changed;
+  valid.workspace = new_memory(NULL, plan_of(&valid).workspace_bytes);
+#define REFUSES_SEQUENCES(change, text) REFUSES(tfa_attention, (changed = paged, change), TFA_INVALID, text)
+  REFUSES_SEQUENCES(changed.struct_size = 0, "sequences: struct_size");
+  REFUSES_SEQUENCES(changed.count = -1, "sequences.count:");
+  REFUSES_SEQUENCES(changed.count = 2, "q: its batch");
+  REFUSES_SEQUENCES(changed.lengths.data = NULL, "lengths: the pointer is null");
+  REFUSES_SEQUENCES(changed.most_keys = 33, "most_keys:");
+  REFUSES_SEQUENCES(changed.table_width = 0, "sequences.table_width:");
+  REFUSES_SEQUENCES(changed.page_table.bytes--, "page_table: the buffer is too short");
+  REFUSES_SEQUENCES(changed.most_queries = -1, "sequences.most_queries:");
+  REFUSES_SEQUENCES(changed.most_queries = 1, "query_starts: the pointer is null");
+  REFUSES_SEQUENCES(changed.query_starts = paged.lengths, "query_starts: the buffer is too short");
+  changed = paged;
+  REFUSES(tfa_attention, params.k.shape[1] = 12, TFA_UNSUPPORTED, "k: the page size");
+  REFUSES(tfa_attention, params.log_sum_exp = valid.out, TFA_INVALID, "log_sum_exp: the shape");
+  REFUSES(tfa_attention, params.status_word = (uint32_t*)valid.out.data, TFA_INVALID,
+          "status: it must not overlap");
+  CHECK(is_zeros(valid.out));
+  CHECK_OK(tfa_attention(&valid));
+  CHECK(!is_zeros(valid.out));
+}
+
 static void the_device_must_own_the_tensors(void) {
   const tfa_attention_params valid = valid_attention();
   tfa_attention_params params;
@@ -165,7 +198,65 @@ static void append_refuses_bad_arguments(void) {
   CHECK_REFUSED(tfa_append(&params), TFA_INVALID, "rows: the buffer is too short");
   params.first_row = 1;
   CHECK_REFUSED(tfa_append(&params), TFA_INVALID, "first_row:");
+  valid.index_type = TFA_INDEX_I32;
+  valid.slots = params.rows;
+  REFUSES(tfa_append, params.rows = valid.slots, TFA_INVALID, "slots: it must not be given together");
+  REFUSES(tfa_append, params.index_type = TFA_INDEX_NONE, TFA_INVALID, "when slots is given");
+  CHECK_REFUSED(tfa_append(&valid), TFA_UNSUPPORTED, "k_cache: the page size");
   CHECK(is_zeros(valid.k_cache));
+}
+
+static void merge_refuses_bad_arguments(void) {
+  PARAMS(tfa_merge_params, valid);
+  valid.parts = random_tensor(2);
+  valid.part_log_sum_exps = new_tensor(NULL, TFA_FORMAT_F32, 2, HEADS, 1);
+  valid.out = new_tensor(NULL, TFA_FORMAT_F32, 2, HEADS, DIM);
+  tfa_merge_params params;
+  REFUSES(tfa_merge, params.reserved = 1, TFA_INVALID, "reserved:");
+  REFUSES(tfa_merge, params.parts.shape[1] = 1, TFA_INVALID, "parts: shape");
+  REFUSES(tfa_merge, params.part_log_sum_exps.format = TFA_FORMAT_F16, TFA_INVALID,
+          "part_log_sum_exps: the format");
+  REFUSES(tfa_merge, params.log_sum_exp = valid.part_log_sum_exps, TFA_INVALID,
+          "log_sum_exp: it must not overlap");
+  CHECK(is_zeros(valid.out));
+  CHECK_OK(tfa_merge(&valid));
+  CHECK(!is_zeros(valid.out));
+}
+
+static void page_copy_refuses_bad_arguments(void) {
+  const int32_t pair[] = {0, 1};
+  PARAMS(tfa_copy_pages_params, valid);
+  valid.k_pool = random_tensor(2);
+  valid.k_pool.shape[0] = 2;
+  valid.k_pool.shape[1] = 1;
+  valid.count = 1;
+  valid.pairs = new_memory(pair, sizeof pair);
+  tfa_copy_pages_params params;
+  REFUSES(tfa_copy_pages, params.reserved = 1, TFA_INVALID, "reserved:");
+  REFUSES(tfa_copy_pages, params.count = -1, TFA_INVALID, "count:");
+  REFUSES(tfa_copy_pages, params.count = 2, TFA_INVALID, "pairs: the buffer is too short");
+  REFUSES(tfa_copy_pages, params.v_pool = random_tensor(2), TFA_INVALID, "v_pool: shape");
+  REFUSES(tfa_copy_pages, params.v_pool = valid.k_pool, TFA_INVALID, "v_pool: it must not overlap");
+  CHECK_OK(tfa_copy_pages(&valid));
+}
+
+static void shift_refuses_bad_arguments(void) {
+  PARAMS(tfa_shift_params, valid);
+  valid.k_cache = random_tensor(2);
+  valid.offsets = new_memory(NULL, 2 * sizeof(int32_t));
+  valid.frequencies = new_memory(NULL, DIM / 2 * sizeof(float));
+  tfa_shift_params params;
+  REFUSES(tfa_shift, params.reserved = 1, TFA_INVALID, "reserved:");
+  REFUSES(tfa_shift, params.rope_style = 2, TFA_INVALID, "rope_style:");
+  REFUSES(tfa_shift, params.rope_start = -2, TFA_INVALID, "rope_start:");
+  REFUSES(tfa_shift, params.rope_start = DIM + 2, TFA_INVALID, "rope:");
+  REFUSES(tfa_shift, params.rope_size = 7, TFA_INVALID, "rope: its size");
+  REFUSES(tfa_shift, params.rope_size = DIM + 2, TFA_INVALID, "do not fit");
+  REFUSES(tfa_shift, params.frequencies.bytes--, TFA_INVALID, "frequencies: the buffer is too short");
+  REFUSES(tfa_shift, params.offsets.bytes--, TFA_INVALID, "offsets: the buffer is too short");
+  REFUSES(tfa_shift, params.count = 1, TFA_INVALID, "count:");
+  REFUSES(tfa_shift, params.slots = valid.offsets, TFA_INVALID, "index_type:");
+  CHECK_OK(tfa_shift(&valid));
 }
 
 static void conversions_refuse_bad_arguments(void) {
@@ -176,6 +267,7 @@ static void conversions_refuse_bad_arguments(void) {
   REFUSES(tfa_encode, params.reserved = 1, TFA_INVALID, "reserved:");
   REFUSES(tfa_encode, params.source.format = TFA_FORMAT_Q8_0, TFA_INVALID, "source: the format");
   REFUSES(tfa_decode, params.destination.shape[1] = 1, TFA_INVALID, "destination: shape");
+  REFUSES(tfa_convert, params.destination.shape[2] = 1, TFA_INVALID, "destination: shape");
   REFUSES(tfa_rotate, params.source = valid.destination, TFA_INVALID, "destination: it must not overlap");
   REFUSES(tfa_unrotate, params.destination.data = NULL, TFA_INVALID, "destination: the pointer is null");
   CHECK(is_zeros(valid.destination));
@@ -200,9 +292,13 @@ int main(void) {
   CHECK(strcmp(tfa_last_error(), "") == 0);
   fill_random(random_rows, KEYS * HEADS * DIM);
   attention_refuses_bad_arguments();
+  sequences_refuse_bad_arguments();
   the_device_must_own_the_tensors();
   structs_of_other_versions_work();
   append_refuses_bad_arguments();
+  merge_refuses_bad_arguments();
+  page_copy_refuses_bad_arguments();
+  shift_refuses_bad_arguments();
   conversions_refuse_bad_arguments();
   nulls_and_unknown_values_are_errors();
   puts("errors: passed");

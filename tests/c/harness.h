@@ -54,6 +54,19 @@ static inline void copy(void* to, const void* from, size_t bytes) {
   CHECK_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, test_stream()));
   CHECK_CUDA(cudaStreamSynchronize(test_stream()));
 }
+
+static inline cudaGraphExec_t capture(const tfa_append_params* append,
+                                      const tfa_attention_params* attention) {
+  cudaGraph_t graph;
+  cudaGraphExec_t executable;
+  CHECK_CUDA(cudaStreamBeginCapture(test_stream(), cudaStreamCaptureModeGlobal));
+  CHECK_OK(tfa_append(append));
+  CHECK_OK(tfa_attention(attention));
+  CHECK_CUDA(cudaStreamEndCapture(test_stream(), &graph));
+  CHECK_CUDA(cudaGraphInstantiateWithFlags(&executable, graph, 0));
+  CHECK_CUDA(cudaGraphDestroy(graph));
+  return executable;
+}
 #else
 #define TEST_DEVICE TFA_DEVICE_CPU
 #define ATTENTION_ERROR_LIMIT 1e-5
@@ -90,6 +103,33 @@ static inline tfa_plan plan_of(const tfa_attention_params* params) {
   SIZED(tfa_plan, plan);
   CHECK_OK(tfa_attention_plan(params, &plan));
   return plan;
+}
+
+static inline void attend(tfa_attention_params params) {
+  params.workspace = new_memory(NULL, plan_of(&params).workspace_bytes);
+  CHECK_OK(tfa_attention(&params));
+}
+
+typedef int32_t conversion(const tfa_convert_params*);
+
+static inline tfa_tensor converted(conversion* run, tfa_tensor source, int32_t format, int64_t dim) {
+  PARAMS(tfa_convert_params, params);
+  params.source = source;
+  params.destination = new_tensor(NULL, format, source.shape[1], source.shape[2], dim);
+  CHECK_OK(run(&params));
+  return params.destination;
+}
+
+static inline void download_decoded(float* host, tfa_tensor stored) {
+  download(host, converted(tfa_decode, stored, TFA_FORMAT_F32, stored.shape[3]));
+}
+
+static inline uint32_t* new_status_word(void) { return (uint32_t*)allocate(sizeof(uint32_t)); }
+
+static inline uint32_t read_status(const uint32_t* status_word) {
+  uint32_t word;
+  copy(&word, status_word, sizeof word);
+  return word;
 }
 
 // Uniform in [-2, 2), which gives the softmax some peaks.

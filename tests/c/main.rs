@@ -25,6 +25,11 @@ fn operators_give_the_right_values() {
 }
 
 #[test]
+fn serving_operators_give_the_right_values() {
+    passes_in_both_languages("serving");
+}
+
+#[test]
 fn bad_input_is_refused() {
     passes_in_both_languages("errors");
 }

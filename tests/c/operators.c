@@ -1,24 +1,10 @@
-// Every operator and option of the C ABI gives the right values.
+// The operators and options of the C ABI give the right values on contiguous caches.
 #include "harness.h"
 
 enum { KEYS = 70, QUERIES = 3, Q_HEADS = 4, KV_HEADS = 2, DIM = 128 };
 enum { Q_VALUES = QUERIES * Q_HEADS * DIM, KV_VALUES = KEYS * KV_HEADS * DIM };
 
 static float q[Q_VALUES], k[KV_VALUES], v[KV_VALUES];
-
-typedef int32_t conversion(const tfa_convert_params*);
-
-static tfa_tensor converted(conversion* run, tfa_tensor source, int32_t format, int64_t dim) {
-  PARAMS(tfa_convert_params, params);
-  params.source = source;
-  params.destination = new_tensor(NULL, format, source.shape[1], source.shape[2], dim);
-  CHECK_OK(run(&params));
-  return params.destination;
-}
-
-static void download_decoded(float* host, tfa_tensor stored) {
-  download(host, converted(tfa_decode, stored, TFA_FORMAT_F32, stored.shape[3]));
-}
 
 // Appends all of k and v to new caches.
 static tfa_append_params new_append(int32_t k_format, int32_t v_format) {
@@ -43,11 +29,6 @@ static tfa_attention_params over_filled_cache(int32_t k_format, int32_t v_format
   const tfa_append_params append = new_append(k_format, v_format);
   CHECK_OK(tfa_append(&append));
   return new_attention(&append);
-}
-
-static void attend(tfa_attention_params params) {
-  params.workspace = new_memory(NULL, plan_of(&params).workspace_bytes);
-  CHECK_OK(tfa_attention(&params));
 }
 
 static const float sinks[Q_HEADS] = {5, -1, 3, 0};
@@ -109,13 +90,7 @@ static void a_graph_replays_append_and_attention(void) {
   const tfa_append_params append = new_append(TFA_FORMAT_TURBO4, TFA_FORMAT_TURBO4);
   tfa_attention_params attention = new_attention(&append);
   attention.workspace = new_memory(NULL, 1 << 22);
-  cudaGraph_t graph;
-  cudaGraphExec_t executable;
-  CHECK_CUDA(cudaStreamBeginCapture(test_stream(), cudaStreamCaptureModeGlobal));
-  CHECK_OK(tfa_append(&append));
-  CHECK_OK(tfa_attention(&attention));
-  CHECK_CUDA(cudaStreamEndCapture(test_stream(), &graph));
-  CHECK_CUDA(cudaGraphInstantiateWithFlags(&executable, graph, 0));
+  const cudaGraphExec_t executable = capture(&append, &attention);
   for (int replay = 0; replay < 2; replay++) {
     fill_random(q, Q_VALUES);
     copy(attention.q.data, q, sizeof q);
@@ -123,7 +98,6 @@ static void a_graph_replays_append_and_attention(void) {
     check_output(&attention);
   }
   CHECK_CUDA(cudaGraphExecDestroy(executable));
-  CHECK_CUDA(cudaGraphDestroy(graph));
 }
 #endif
 
@@ -242,7 +216,7 @@ static uint32_t check_placement(tfa_append_params params, const int* token_of_ro
   float actual[ROWS * WIDTH], expected[ROWS * WIDTH] = {0};
   params.k = new_tensor(k, TFA_FORMAT_F32, TOKENS, KV_HEADS, DIM);
   params.k_cache = new_tensor(NULL, TFA_FORMAT_F32, ROWS, KV_HEADS, DIM);
-  params.status_word = (uint32_t*)allocate(sizeof(uint32_t));
+  params.status_word = new_status_word();
   CHECK_OK(tfa_append(&params));
   for (int row = 0; row < ROWS; row++) {
     if (token_of_row[row] < 0) continue;
@@ -250,9 +224,7 @@ static uint32_t check_placement(tfa_append_params params, const int* token_of_ro
   }
   download(actual, params.k_cache);
   CHECK(memcmp(actual, expected, sizeof actual) == 0);
-  uint32_t word;
-  copy(&word, params.status_word, sizeof word);
-  return word;
+  return read_status(params.status_word);
 }
 
 static void append_places_rows(void) {
@@ -277,11 +249,9 @@ static uint32_t status_of_encoding(float value) {
   PARAMS(tfa_convert_params, params);
   params.source = new_tensor(row, TFA_FORMAT_F32, 1, 1, DIM);
   params.destination = new_tensor(NULL, TFA_FORMAT_TURBO4, 1, 1, DIM);
-  params.status_word = (uint32_t*)allocate(sizeof(uint32_t));
+  params.status_word = new_status_word();
   CHECK_OK(tfa_encode(&params));
-  uint32_t word;
-  copy(&word, params.status_word, sizeof word);
-  return word;
+  return read_status(params.status_word);
 }
 
 int main(void) {
