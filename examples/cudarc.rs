@@ -56,7 +56,7 @@ fn run() -> Result<()> {
     // SAFETY: cudarc works in the primary context, and `host_stream` is dropped after `stream`.
     let stream = unsafe { Stream::from_raw(context.ordinal(), host_stream.cu_stream().cast())? };
 
-    let inputs = Inputs::random(KEYS);
+    let inputs = Inputs::random(1, KEYS);
     let (q_layout, new_layout, out_layout) = (inputs.q.layout, inputs.k.layout, inputs.out_layout());
     let cache_layout = Layout::packed(FORMAT, new_layout.shape);
     let [q, k, v] = [q_layout, cache_layout, cache_layout].map(Tensor::placeholder);

@@ -7,9 +7,7 @@ mod support;
 use std::{env, process::ExitCode, time::Duration};
 
 use anyhow::{Result, bail, ensure};
-use turbo_fattn::{
-    Append, Attention, Buffer, Device, Format, Layout, Path, Stream, Tensor, TensorMut, status,
-};
+use turbo_fattn::{Append, Attention, Buffer, Format, Layout, Path, Stream, Tensor, TensorMut, status};
 
 use support::Inputs;
 use support::reference::{Rows, error_limit};
@@ -101,7 +99,7 @@ fn report(stream: &Stream, inputs: &Inputs, format: Format) -> Result<()> {
 
 fn run() -> Result<()> {
     let inputs = match &env::args_os().skip(1).collect::<Vec<_>>()[..] {
-        [] => Inputs::random(8192),
+        [] => Inputs::random(1, 8192),
         [flag] if flag == "--help" || flag == "-h" => {
             println!("{USAGE}");
             return Ok(());
@@ -110,10 +108,7 @@ fn run() -> Result<()> {
         _ => bail!("there can be only one file\n{USAGE}"),
     };
 
-    let device = Device::best()?;
-    let stream = Stream::new(device)?;
-    let note = if device == Device::Cpu { " (no GPU is available, so this runs on the CPU)" } else { "" };
-    println!("device: {}{note}", device.name()?);
+    let stream = Stream::new(support::announce_device()?)?;
     let ([_, queries, q_heads, dim], [_, keys, kv_heads, _]) = (inputs.q.layout.shape, inputs.k.layout.shape);
     println!("queries: {queries}, keys: {keys}, heads: {q_heads} over {kv_heads}, head size: {dim}\n");
 

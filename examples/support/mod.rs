@@ -6,11 +6,11 @@ pub mod reference;
 #[path = "../../tests/support/tensor_file.rs"]
 mod tensor_file;
 
-use std::{f32::consts::TAU, path::Path, process::ExitCode};
+use std::{f32::consts::TAU, ops::Range, path::Path, process::ExitCode};
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use rayon::prelude::*;
-use turbo_fattn::{Format, Layout};
+use turbo_fattn::{Device, Format, Layout};
 
 use reference::{Options, Rows};
 use tensor_file::TensorFile;
@@ -22,10 +22,13 @@ pub struct Values {
 }
 
 impl Values {
-    fn random(tokens: usize, heads: usize, dim: usize, random: &mut fastrand::Rng) -> Self {
-        let normal = |_| (-2.0 * (1.0 - random.f32()).ln()).sqrt() * (TAU * random.f32()).cos();
-        let values = (0..tokens * heads * dim).map(normal).collect();
+    pub fn new(values: Vec<f32>, [tokens, heads, dim]: [usize; 3]) -> Self {
         Self { values, layout: Layout::packed(Format::F32, [1, tokens, heads, dim]) }
+    }
+
+    pub fn random(tokens: usize, heads: usize, dim: usize, random: &mut fastrand::Rng) -> Self {
+        let normal = |_| (-2.0 * (1.0 - random.f32()).ln()).sqrt() * (TAU * random.f32()).cos();
+        Self::new((0..tokens * heads * dim).map(normal).collect(), [tokens, heads, dim])
     }
 
     fn read(file: &TensorFile, name: &str) -> Result<Self> {
@@ -40,7 +43,12 @@ impl Values {
             tensor.values().or_else(|reason| bail!("{name}: {reason}"))?
         };
         ensure!(values.iter().all(|value| value.is_finite()), "{name}: it holds a NaN or an infinity");
-        Ok(Self { values, layout: Layout::packed(Format::F32, [1, tokens, heads, dim]) })
+        Ok(Self::new(values, [tokens, heads, dim]))
+    }
+
+    pub fn tokens(&self, tokens: Range<usize>) -> &[f32] {
+        let width = self.layout.heads() * self.layout.dim();
+        &self.values[tokens.start * width..tokens.end * width]
     }
 
     pub fn rows(&self) -> Rows<'_> {
@@ -57,11 +65,11 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    /// One decode step of a layer with Llama-3-8B's shape.
-    pub fn random(keys: usize) -> Self {
+    /// One step of a layer with Llama-3-8B's shape.
+    pub fn random(queries: usize, keys: usize) -> Self {
         let (dim, mut random) = (128, fastrand::Rng::with_seed(1));
         let mut values = |tokens, heads| Values::random(tokens, heads, dim, &mut random);
-        Self { q: values(1, 32), k: values(keys, 8), v: values(keys, 8), scale: default_scale(dim) }
+        Self { q: values(queries, 32), k: values(keys, 8), v: values(keys, 8), scale: default_scale(dim) }
     }
 
     /// Reads the tensors `q`, `k` and `v` of a safetensors file, and `scale` if its metadata has one.
@@ -98,8 +106,16 @@ impl Inputs {
     }
 }
 
-fn default_scale(dim: usize) -> f32 {
+pub fn default_scale(dim: usize) -> f32 {
     (dim as f32).sqrt().recip()
+}
+
+/// Chooses the device, and prints its name.
+pub fn announce_device() -> Result<Device> {
+    let device = Device::best()?;
+    let note = if device == Device::Cpu { " (no GPU is available, so this runs on the CPU)" } else { "" };
+    println!("device: {}{note}", device.name()?);
+    Ok(device)
 }
 
 /// Prints a failure and its causes on one line.
