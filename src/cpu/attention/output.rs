@@ -11,7 +11,8 @@ use crate::limits::MAX_VALUE_DIM;
 use crate::ops::CheckedAttention;
 use crate::spec::turbo::BLOCK;
 
-/// Writes a column's row of the output, and its log-sum-exp. `totals` are its weighted values, as V stores them.
+/// Writes a column's row of the output, and its log-sum-exp. `totals` are its weighted values, as V stores
+/// them.
 ///
 /// # Safety
 /// The operands must be admitted, and no other thread may write that row.

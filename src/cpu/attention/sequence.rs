@@ -142,7 +142,7 @@ impl<'a> Head<'a> {
     }
 
     /// # Safety
-    /// The cache must be admitted, and the key must be visible in a sequence without a [fault](Sequence::fault).
+    /// The cache must be admitted, and the key must be visible in a sequence that has no fault.
     #[inline(always)]
     pub unsafe fn row(self, key: usize) -> &'a [u8] {
         // SAFETY: the caller vouches for it.
