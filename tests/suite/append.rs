@@ -3,10 +3,10 @@
 use fastrand::Rng;
 use turbo_fattn::Format::{self, Bf16, F16, F32, Q8_0, Turbo3, Turbo4};
 use turbo_fattn::status::{NON_FINITE, ROW_OUT_OF_RANGE, SATURATED};
-use turbo_fattn::{Append, Buffer, Path, RowIndices};
+use turbo_fattn::{Append, Buffer, MemoryMut, Path, RowIndices, TensorMut};
 
 use crate::codec::random_rows;
-use crate::harness::{DEVICES, HostTensor, Outcome, Placement, Suite, Target};
+use crate::harness::{Case, DEVICES, HostTensor, Outcome, Pages, Placement, StatusWord, Suite, Target};
 use crate::properties::random_placement;
 
 pub fn register(suite: &mut Suite) {
@@ -15,6 +15,7 @@ pub fn register(suite: &mut Suite) {
         DEVICES,
         [every_pair, keys_alone, no_tokens, many_tokens, scattered_rows, rows_out_of_range, status_bits]
     );
+    tests!(suite, DEVICES, [paged_slots, many_slots, interleaved_pools, slots_out_of_range]);
 }
 
 /// Where the new tokens go.
@@ -29,13 +30,20 @@ enum Rows {
 struct Side {
     new: HostTensor,
     cache: HostTensor,
+    is_pool: bool,
 }
 
 impl Side {
     fn new(rng: &mut Rng, source: Format, format: Format, shape: [usize; 4], capacity: usize) -> Self {
         let place = random_placement(rng, format.alignment());
         let cache = HostTensor::guarded(format, [shape[0], capacity, shape[2], shape[3]], place);
-        Self { new: random_rows(rng, source, shape), cache }
+        Self { new: random_rows(rng, source, shape), cache, is_pool: false }
+    }
+
+    fn pool(rng: &mut Rng, format: Format, shape: [usize; 4], [pages, page_size]: [usize; 2]) -> Self {
+        let place = Placement { head_major: rng.bool(), ..random_placement(rng, format.alignment()) };
+        let cache = HostTensor::guarded(format, [pages, page_size, shape[2], shape[3]], place);
+        Self { new: random_rows(rng, F16, shape), cache, is_pool: true }
     }
 
     fn expected(&self, rows: &Rows) -> Outcome<HostTensor> {
@@ -49,37 +57,39 @@ impl Side {
                 Rows::I32(rows) => rows[entry].into(),
                 Rows::I64(rows) => rows[entry],
             };
-            if (0..cache.layout.tokens() as i64).contains(&row) {
-                cache.row_mut([batch, row as usize, head]).copy_from_slice(encoded.row(index));
+            let [pages, tokens, ..] = cache.layout.shape;
+            let (first_entry, entries) = if self.is_pool { (0, pages) } else { (batch, 1) };
+            if let Some(row) = usize::try_from(row).ok().filter(|&row| row < entries * tokens) {
+                cache
+                    .row_mut([first_entry + row / tokens, row % tokens, head])
+                    .copy_from_slice(encoded.row(index));
             }
         }
         Ok(cache)
     }
 }
 
-/// A bit that no operator sets, and so none may clear.
-const CALLERS_BIT: u32 = 1 << 20;
-
 fn check(target: &Target, k: &Side, v: Option<&Side>, rows: &Rows, wanted_status: u32) -> Outcome {
     let stream = &target.stream;
     let upload = |side: &Side| -> Outcome<_> { Ok((side.new.upload(stream)?, side.cache.upload(stream)?)) };
     let (mut keys, mut values) = (upload(k)?, v.map(upload).transpose()?);
-    let mut status = Buffer::from_slice(stream, &[CALLERS_BIT])?;
+    let mut status = StatusWord::new(stream)?;
     let indices = match rows {
         Rows::From(_) => Buffer::zeroed(stream, 0)?,
         Rows::I32(rows) => Buffer::from_slice(stream, rows)?,
         Rows::I64(rows) => Buffer::from_slice(stream, rows)?,
     };
     let (new, cache) = (keys.0.tensor(), keys.1.tensor_mut());
+    let listed = if k.is_pool { Append::paged } else { Append::scatter };
     let mut append = match rows {
         Rows::From(first) => Append::at(*first, new, cache),
-        Rows::I32(_) => Append::scatter(RowIndices::I32((&indices).into()), new, cache),
-        Rows::I64(_) => Append::scatter(RowIndices::I64((&indices).into()), new, cache),
+        Rows::I32(_) => listed(RowIndices::I32((&indices).into()), new, cache),
+        Rows::I64(_) => listed(RowIndices::I64((&indices).into()), new, cache),
     };
     if let Some((new, cache)) = &mut values {
         append = append.values(new.tensor(), cache.tensor_mut());
     }
-    append.status(&mut status).run(stream)?;
+    append.status(&mut status.0).run(stream)?;
 
     for (name, side, (_, cache)) in
         [("k", k, keys)].into_iter().chain(v.zip(values).map(|(v, staged)| ("v", v, staged)))
@@ -90,7 +100,7 @@ fn check(target: &Target, k: &Side, v: Option<&Side>, rows: &Rows, wanted_status
         );
         target.expect(cache.download()? == side.expected(rows)?, claim);
     }
-    let status = status.to_vec::<u32>()?[0] ^ CALLERS_BIT;
+    let status = status.bits()?;
     target.expect(
         status == wanted_status,
         format_args!("at {rows:?}, status {status:#x} is {wanted_status:#x}"),
@@ -149,6 +159,65 @@ fn rows_out_of_range(target: &Target) -> Outcome {
     }
     for bad in [5, 1 << 32, i64::MAX] {
         check(target, &k, Some(&v), &Rows::I64(vec![1, 3, bad, 2]), ROW_OUT_OF_RANGE)?;
+    }
+    Ok(())
+}
+
+fn paged_slots(target: &Target) -> Outcome {
+    let rng = &mut Rng::with_seed(8);
+    for (turn, size) in [1, 2, 4, 8, 16, 32, 64, 128, 256].into_iter().enumerate() {
+        let [k, v] = [(turn, 192), (turn + 3, 64)]
+            .map(|(format, dim)| Side::pool(rng, Format::ALL[format % 8], [2, 3, 2, dim], [7, size]));
+        let size = size as i32;
+        let slots = vec![7 * size - 1, 0, -1, 2 * size - 1, 2 * size, 4 * size + size / 2];
+        check(target, &k, Some(&v), &Rows::I32(slots.clone()), 0)?;
+        // The low word of a skipped slot is a valid one.
+        let widen = |slot| if slot < 0 { 3 - (1 << 32) } else { i64::from(slot) };
+        check(target, &k, None, &Rows::I64(slots.into_iter().map(widen).collect()), 0)?;
+    }
+    Ok(())
+}
+
+fn many_slots(target: &Target) -> Outcome {
+    let rng = &mut Rng::with_seed(9);
+    let [k, v] = [Q8_0, Turbo3].map(|format| Side::pool(rng, format, [1, 333, 3, 128], [25, 16]));
+    check(target, &k, Some(&v), &Rows::I32((0..333).map(|token| token * 7 % 400).collect()), 0)
+}
+
+fn interleaved_pools(target: &Target) -> Outcome {
+    let (stream, rng, case) = (&target.stream, &mut Rng::with_seed(11), Case::new((Q8_0, Turbo3)));
+    let slots = vec![11, 0, 4, 7];
+    for head_major in [false, true] {
+        let places = Pages { head_major, interleaved: true, ..Pages::of(4) }.placements(&case);
+        let [k, v] = [(case.k, places[0]), (case.v, places[1])].map(|(format, place)| Side {
+            new: random_rows(rng, F16, [1, 4, 2, 128]),
+            cache: HostTensor::new(format, [3, 4, 2, 128], place),
+            is_pool: true,
+        });
+        let (both, listed) = (v.cache.upload(stream)?.buffer, Buffer::from_slice(stream, &slots)?);
+        let [k_pool, v_pool] = [&k.cache, &v.cache].map(|pool| {
+            // SAFETY: nothing else uses the buffer, which is read, and so waited for, before it is dropped.
+            let memory = unsafe { MemoryMut::from_raw(both.as_ptr(), both.len()) };
+            TensorMut::new(memory.skip(pool.offset), pool.layout)
+        });
+        Append::paged(RowIndices::I32((&listed).into()), k.new.upload(stream)?.tensor(), k_pool)
+            .values(v.new.upload(stream)?.tensor(), v_pool)
+            .run(stream)?;
+        let rows = Rows::I32(slots.clone());
+        let is_right = both.to_vec::<u8>()? == v.expected(&rows)?.interleaved_with(&k.expected(&rows)?);
+        target.expect(is_right, format_args!("pools at {places:?} have the right bytes"));
+    }
+    Ok(())
+}
+
+fn slots_out_of_range(target: &Target) -> Outcome {
+    let rng = &mut Rng::with_seed(10);
+    let [k, v] = [Turbo4, F16].map(|format| Side::pool(rng, format, [1, 3, 2, 128], [3, 4]));
+    for bad in [12, i32::MAX] {
+        check(target, &k, Some(&v), &Rows::I32(vec![11, bad, 4]), ROW_OUT_OF_RANGE)?;
+    }
+    for bad in [12, 1 << 32, 1 << 34, i64::MAX] {
+        check(target, &k, Some(&v), &Rows::I64(vec![bad, 3, 9]), ROW_OUT_OF_RANGE)?;
     }
     Ok(())
 }

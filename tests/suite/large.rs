@@ -1,11 +1,11 @@
 //! Long contexts, and offsets that do not fit in 32 bits.
 
 use fastrand::Rng;
-use turbo_fattn::{Append, Buffer, Format, Layout};
+use turbo_fattn::{Append, Buffer, Format, Layout, RowIndices};
 
 use crate::harness::{
-    Case, DeviceTensor, HostTensor, Mask, Outcome, PATHS, POISON, Placement, Suite, Target, Workspace, judge,
-    noise,
+    Batch, BatchProblem, Case, DeviceTensor, HostTensor, Mask, Outcome, PATHS, POISON, Pages, Placement,
+    StagedBatch, Suite, Target, Workspace, judge, noise,
 };
 
 pub fn register(suite: &mut Suite) {
@@ -14,7 +14,7 @@ pub fn register(suite: &mut Suite) {
         PATHS,
         [one_workspace_serves_a_growing_context, long_context, equal_scores_do_not_overflow]
     );
-    tests!(suite, PATHS, [many_batch_entries, mask_past_4_gib, cache_past_4_gib]);
+    tests!(suite, PATHS, [many_batch_entries, mask_past_4_gib, cache_past_4_gib, pages_past_4_gib]);
 }
 
 fn long_context(target: &Target) -> Outcome {
@@ -128,6 +128,43 @@ fn cache_past_4_gib(target: &Target) -> Outcome {
         let mut staged = problem.stage(&target.stream)?;
         *[&mut staged.k, &mut staged.v][side] = far;
         target.compare(&case, target.run_call(&problem, staged.attention(), POISON), &problem.expected());
+    }
+    Ok(())
+}
+
+/// Appends to, and then reads, a pool whose page 3 lies past 2 GiB and whose page 5 lies past 4 GiB.
+fn pages_past_4_gib(target: &Target) -> Outcome {
+    let (stream, rng) = (&target.stream, &mut Rng::with_seed(1));
+    let slots = Buffer::from_slice(stream, &(0..6 * 16).collect::<Vec<i64>>())?;
+    for pair in [target.main_pairs()[0], (Format::F16, Format::F16)] {
+        for side in [0, 1] {
+            let batch = Batch::new(&Case { queries: 2, ..Case::new(pair) }, &[75]).paged(Pages::of(16));
+            let mut source = BatchProblem::new(target, &batch);
+            source.table = vec![vec![5, 0, 3, 2, 4]];
+            let mut new = HostTensor::new(Format::F32, source.problem.k.layout.shape, Placement::default());
+            new.fill(|_| noise(rng, 128, 1.0));
+            for pool in [&mut source.problem.k, &mut source.problem.v] {
+                (*pool, _) = target.encode(&new, pool.layout.format, Placement::default())?;
+            }
+
+            let near = [&source.problem.k, &source.problem.v][side];
+            let mut far =
+                stretched(target, near.layout, 0, ((1usize << 32) / 5 + 4096).next_multiple_of(16))?;
+            let listed = RowIndices::I64((&slots).into());
+            Append::paged(listed, new.upload(stream)?.tensor(), far.tensor_mut()).run(stream)?;
+            for page in [3, 5] {
+                let (index, mut row) = ([page, 15, 1], vec![0u8; near.layout.row_bytes()]);
+                far.buffer.read(byte_offset(far.layout, index), &mut row)?;
+                target.expect(
+                    row == near.row(index),
+                    format_args!("append reaches page {page} of {:?}", far.layout),
+                );
+            }
+
+            let mut on_device = StagedBatch::new(stream, &source)?;
+            *[&mut on_device.staged.k, &mut on_device.staged.v][side] = far;
+            target.check_staged_batch(format_args!(" with side {side} past 4 GiB"), &on_device);
+        }
     }
     Ok(())
 }

@@ -19,19 +19,28 @@ mod harness;
 
 mod append;
 mod bad_attention;
+mod bad_sequences;
+mod bad_serving;
 mod bad_writes;
 mod codec;
+mod copy;
 mod data;
 mod hard_cases;
 mod instances;
 mod large;
+mod log_sum_exp;
 mod magnitudes;
+mod merge;
 mod options;
+mod paging;
 mod prefill;
 mod properties;
+mod ragged;
 mod reference_checks;
+mod sequences;
 mod settings;
 mod shapes;
+mod shift;
 mod streams;
 mod strides;
 
@@ -52,15 +61,24 @@ fn main() -> ExitCode {
         settings::register,
         instances::register,
         prefill::register,
+        sequences::register,
+        paging::register,
+        ragged::register,
         properties::register,
         shapes::register,
         strides::register,
         options::register,
         magnitudes::register,
         hard_cases::register,
+        log_sum_exp::register,
+        merge::register,
+        shift::register,
+        copy::register,
         codec::register,
         append::register,
         bad_attention::register,
+        bad_sequences::register,
+        bad_serving::register,
         bad_writes::register,
         reference_checks::register,
     ] {

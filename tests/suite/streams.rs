@@ -10,9 +10,10 @@ use turbo_fattn::{
 
 use crate::harness::child::Child;
 use crate::harness::{
-    Case, GPU_PATHS, HOST, HostTensor, Mask, Need, Outcome, PATHS, POISON, Placement, Staged, Suite, Target,
-    Workspace, judge, noise,
+    Batch, BatchProblem, Case, GPU_PATHS, HOST, HostTensor, Mask, Need, Outcome, PATHS, POISON, Pages,
+    Placement, Results, Staged, StagedBatch, Suite, Target, Workspace, judge, noise,
 };
+use crate::sequences::small_case;
 
 pub fn register(suite: &mut Suite) {
     tests!(
@@ -20,6 +21,7 @@ pub fn register(suite: &mut Suite) {
         GPU_PATHS,
         [first_call_inside_a_capture, replay_at_other_lengths, large_slow_producer_of_q]
     );
+    tests!(suite, PATHS, [replay_with_other_sequences]);
     tests!(suite, PATHS, [queued_calls_share_a_workspace, threads_with_their_own_streams]);
     tests!(suite, GPU_PATHS, Need::SecondGpu, [device_that_is_not_current]);
     tests!(suite, HOST, [cpu_work_cannot_be_captured]);
@@ -93,6 +95,45 @@ fn replay_at_other_lengths(target: &Target) -> Outcome {
         let replayed = out.download()?;
         let is_same = target.check_problem(&problem).is_some_and(|direct| direct.out == replayed);
         target.expect(is_same, format_args!("the replay at {lengths:?} has the bits of a direct call"));
+    }
+    Ok(())
+}
+
+/// The CPU has no graphs, so there the call is run again on the same memory.
+fn replay_with_other_sequences(target: &Target) -> Outcome {
+    const TOKENS: usize = 24;
+    let (stream, case) = (&target.stream, small_case(target, 0));
+    let steps =
+        [[(1, 1); 3], [(1, 300), (1, 0), (1, 5000)], [(20, 300), (0, 9), (2, 17)], [(0, 0), (1, 2), (1, 0)]];
+    for is_ragged in [false, true] {
+        let sources = steps.map(|sequences| {
+            let spare = TOKENS - sequences.iter().map(|(queries, _)| queries).sum::<usize>();
+            let batch =
+                Batch::ragged(&case, &sequences).padding([spare / 2, spare - spare / 2]).most_queries(20);
+            let batch = Batch { room: 5000, ragged: batch.ragged.filter(|_| is_ragged), ..batch };
+            BatchProblem::new(target, &batch.paged(Pages { least_in_pool: 340, ..Pages::of(16) }))
+        });
+        let (mut staged, mut results) =
+            (StagedBatch::new(stream, &sources[0])?, Results::new(stream, &sources[0])?);
+        let Some(plan) = target.plan_batch(&sources[0].batch, &staged) else { continue };
+        let mut workspace = Workspace::new(stream, plan.workspace_bytes(), POISON)?;
+        let record = || staged.launch(stream, &mut results, &mut workspace);
+        // SAFETY: only an operator is recorded, and its buffers outlive the graph.
+        let mut graph =
+            (target.path != Path::Cpu).then(|| unsafe { Graph::capture(stream, record) }).transpose()?;
+        for source in &sources {
+            staged.overwrite(source)?;
+            results.reset(stream, source)?;
+            match &mut graph {
+                Some(graph) => graph.launch()?,
+                None => staged.launch(stream, &mut results, &mut workspace)?,
+            }
+            let replayed = results.download()?;
+            let what = format!("the replay of {} [{plan}]", source.batch);
+            target.note(&what, replayed.judge(source, plan.path()));
+            let is_same = target.check_batch_problem("", source) == Some(replayed);
+            target.expect(is_same, format_args!("{what} has the bits of a direct call"));
+        }
     }
     Ok(())
 }

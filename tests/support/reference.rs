@@ -216,6 +216,18 @@ pub fn attend<K: AsRef<[f64]>, V: AsRef<[f64]>>(
     value_dim: usize,
     options: &Options<'_>,
 ) -> Vec<f64> {
+    attend_with_log_sum_exp(q, keys, key, value, value_dim, options).0
+}
+
+/// The same, and the row's log-sum-exp.
+pub fn attend_with_log_sum_exp<K: AsRef<[f64]>, V: AsRef<[f64]>>(
+    q: &[f64],
+    keys: usize,
+    key: impl Fn(usize) -> K,
+    value: impl Fn(usize) -> V,
+    value_dim: usize,
+    options: &Options<'_>,
+) -> (Vec<f64>, f64) {
     let score = |j: usize| {
         let x = options.scale * q.iter().zip(key(j).as_ref()).map(|(q, k)| q * k).sum::<f64>();
         if options.softcap == 0.0 { x } else { options.softcap * (x / options.softcap).tanh() }
@@ -229,7 +241,29 @@ pub fn attend<K: AsRef<[f64]>, V: AsRef<[f64]>>(
         let weight = (x - highest).exp() / total;
         out.iter_mut().zip(value(j).as_ref()).for_each(|(out, v)| *out += weight * v);
     }
-    out
+    (out, if highest == f64::NEG_INFINITY { highest } else { highest + total.ln() })
+}
+
+/// Combines rows and their log-sum-exps, which is attention with those as the scores.
+pub fn merge(parts: &[(Vec<f64>, f64)], value_dim: usize) -> (Vec<f64>, f64) {
+    if parts.iter().any(|(_, log_sum_exp)| log_sum_exp.is_nan()) {
+        return (vec![f64::NAN; value_dim], f64::NAN);
+    }
+    let scores: Vec<_> = parts.iter().map(|&(_, log_sum_exp)| log_sum_exp).collect();
+    let options = Options { mask: Some(&scores), ..Options::default() };
+    attend_with_log_sum_exp(&[], parts.len(), |_| [], |part| &parts[part].0, value_dim, &options)
+}
+
+/// Turns the pairs of a head, from value `start` on, by `positions` times their frequencies.
+pub fn rope(head: &[f64], start: usize, interleaved: bool, frequencies: &[f32], positions: i64) -> Vec<f64> {
+    let mut turned = head.to_vec();
+    for (pair, &frequency) in frequencies.iter().enumerate() {
+        let (i, j) = if interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + frequencies.len()) };
+        let (a, b, angle) = (head[start + i], head[start + j], positions as f64 * f64::from(frequency));
+        turned[start + i] = a * angle.cos() - b * angle.sin();
+        turned[start + j] = a * angle.sin() + b * angle.cos();
+    }
+    turned
 }
 
 /// A tensor's bytes on the host.
@@ -283,6 +317,12 @@ pub fn relative_error(actual: &[f64], expected: &[f64]) -> f64 {
     let difference = length(actual.iter().zip(expected).map(|(actual, expected)| actual - expected));
     let error = if difference == 0.0 { 0.0 } else { difference / length(expected.iter().copied()) };
     if error.is_nan() { f64::INFINITY } else { error }
+}
+
+/// Whether the sums differ by a relative error of at most `limit`, besides a few roundings of their logarithm
+/// to f32.
+pub fn log_sum_exps_agree(actual: f64, expected: f64, limit: f64) -> bool {
+    actual == expected || (expected.is_finite() && (actual - expected).abs() <= limit + 1e-6 * expected.abs())
 }
 
 /// The most [`relative_error`] that attention may have.

@@ -1,6 +1,6 @@
 //! The inputs of a [`Case`], and the output that the reference gives for them.
 
-use std::cell::OnceCell;
+use std::{cell::OnceCell, ops::Range};
 
 use fastrand::Rng;
 use turbo_fattn::{Attention, Buffer, Format, Layout, Path, Settings, Stream, Tensor};
@@ -52,6 +52,19 @@ fn random_mask(rng: &mut Rng, case: &Case) -> HostTensor {
     mask
 }
 
+/// What the reference gives for each row of Q, packed.
+pub struct Expected {
+    pub out: Vec<f64>,
+    pub log_sum_exps: Vec<f64>,
+}
+
+impl Expected {
+    pub fn zeros(case: &Case) -> Self {
+        let rows = case.batch * case.queries * case.q_heads();
+        Self { out: vec![0.0; rows * case.out_shape()[3]], log_sum_exps: vec![0.0; rows] }
+    }
+}
+
 /// Tests may change the tensors before they run it.
 #[derive(Clone)]
 pub struct Problem {
@@ -66,6 +79,11 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(case: &Case, path: Path) -> Self {
+        Self::over(case, path, case.cache_shapes())
+    }
+
+    /// With K and V of other shapes than the case's, such as pools.
+    pub fn over(case: &Case, path: Path, [k_shape, v_shape]: [[usize; 4]; 2]) -> Self {
         let rng = &mut Rng::with_seed(case.seed);
         let mut q = HostTensor::new(case.q, case.q_shape(), case.q_place);
         q.fill(|_| {
@@ -76,7 +94,6 @@ impl Problem {
                 row
             }
         });
-        let [k_shape, v_shape] = case.cache_shapes();
         let k = random_cache(rng, case.k, k_shape, case.k_place, case.k_size);
         let v = if case.v_views_k {
             HostTensor { layout: Layout { shape: v_shape, ..k.layout }, ..k.clone() }
@@ -98,34 +115,58 @@ impl Problem {
 
     /// The whole output, packed.
     pub fn expected(&self) -> Vec<f64> {
-        let case = &self.case;
-        let out_dim = case.out_shape()[3];
-        let mut out = vec![0.0; self.q.layout.rows() * out_dim];
-        for (batch, kv_head) in (0..case.batch).flat_map(|b| (0..case.kv_heads).map(move |h| (b, h))) {
+        let (case, mut expected) = (&self.case, Expected::zeros(&self.case));
+        for batch in 0..case.batch {
+            let cells: Vec<_> = (0..case.keys).map(|key| [batch, key]).collect();
+            self.expect_sequence(batch, 0..case.queries, &cells, &mut expected);
+        }
+        expected.out
+    }
+
+    /// Fills in the rows of some tokens of Q. `cells` has the `[batch, token]` in K and V of each key.
+    pub fn expect_sequence(
+        &self,
+        batch: usize,
+        tokens: Range<usize>,
+        cells: &[[usize; 2]],
+        expected: &mut Expected,
+    ) {
+        let (case, out_dim) = (&self.case, self.case.out_shape()[3]);
+        let first_position = case.first_position.unwrap_or(cells.len() as i64 - tokens.len() as i64);
+        for kv_head in 0..case.kv_heads {
             // A row is decoded once, and only if some query sees it.
-            let decoded = vec![[OnceCell::new(), OnceCell::new()]; case.keys];
+            let decoded = vec![[OnceCell::new(), OnceCell::new()]; cells.len()];
             let row = |side: usize, key: usize| {
-                let cache = [&self.k, &self.v][side];
-                decoded[key][side].get_or_init(|| cache.rows().decode_stored([batch, key, kv_head]))
+                let (cache, [entry, token]) = ([&self.k, &self.v][side], cells[key]);
+                decoded[key][side].get_or_init(|| cache.rows().decode_stored([entry, token, kv_head]))
             };
-            for (index, out) in self.q.indices().zip(out.chunks_mut(out_dim)) {
-                if index[0] == batch && index[2] / case.group == kv_head {
-                    out.copy_from_slice(&self.expected_row(index, row)[..out_dim]);
+            for (token, position) in tokens.clone().zip(first_position..) {
+                for head in kv_head * case.group..(kv_head + 1) * case.group {
+                    let (out, log_sum_exp) =
+                        self.expected_row([batch, token, head], position, cells.len(), row);
+                    let place = (batch * case.queries + token) * case.q_heads() + head;
+                    expected.out[place * out_dim..][..out_dim].copy_from_slice(&out[..out_dim]);
+                    expected.log_sum_exps[place] = log_sum_exp;
                 }
             }
         }
-        out
     }
 
-    fn expected_row<'a>(&self, index: [usize; 3], row: impl Fn(usize, usize) -> &'a Vec<f64>) -> Vec<f64> {
-        let (case, [_, query, head]) = (&self.case, index);
-        let mask = self.mask.as_ref().filter(|_| case.keys > 0).map(|mask| mask.rows().decode(index));
+    fn expected_row<'a>(
+        &self,
+        index: [usize; 3],
+        position: i64,
+        keys: usize,
+        row: impl Fn(usize, usize) -> &'a Vec<f64>,
+    ) -> (Vec<f64>, f64) {
+        let (case, head) = (&self.case, index[2]);
+        let mask = self.mask.as_ref().filter(|_| keys > 0).map(|mask| mask.rows().decode(index));
         let options = Options {
             scale: case.scale.map_or(1.0 / (case.key_dim as f64).sqrt(), f64::from),
             softcap: case.softcap.into(),
             slope: reference::alibi_slope(case.max_bias.into(), head, case.q_heads()),
             mask: mask.as_deref(),
-            position: case.first_position.unwrap_or(case.keys as i64 - case.queries as i64) + query as i64,
+            position,
             causal: case.causal,
             window: case.window,
             sink: self.sinks.as_ref().map(|sinks| sinks[head].into()),
@@ -133,8 +174,9 @@ impl Problem {
         let q = self.q.rows().decode(index);
         let q = if case.k.is_turbo() && !case.query_rotated { reference::rotate(&q) } else { q };
         let stored_dim = case.v.stored_dim(case.value_dim);
-        let out = reference::attend(&q, case.keys, |j| row(0, j), |j| row(1, j), stored_dim, &options);
-        if case.v.is_turbo() && !case.output_rotated { reference::unrotate(&out) } else { out }
+        let (out, log_sum_exp) =
+            reference::attend_with_log_sum_exp(&q, keys, |j| row(0, j), |j| row(1, j), stored_dim, &options);
+        (if case.v.is_turbo() && !case.output_rotated { reference::unrotate(&out) } else { out }, log_sum_exp)
     }
 
     pub fn stage(&self, stream: &Stream) -> Outcome<Staged<'_>> {

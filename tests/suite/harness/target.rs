@@ -8,7 +8,7 @@ use turbo_fattn::{
 };
 
 use super::{Case, HostTensor, Outcome, POISON, Placement, Problem};
-use crate::reference::{error_limit, relative_error};
+use crate::reference::{error_limit, log_sum_exps_agree, relative_error};
 
 const SHOWN_FAILURES: usize = 5;
 
@@ -72,6 +72,23 @@ pub fn judge(case: &Case, path: Path, actual: &[f64], expected: &[f64]) -> Resul
             expected[0]
         )),
     }
+}
+
+/// The same for the log-sum-exps. Each is held to the limit of one row.
+pub fn judge_log_sum_exps(case: &Case, path: Path, actual: &[f64], expected: &[f64]) -> Result<(), String> {
+    let [_, queries, heads, _] = case.out_shape();
+    let limit = ROW_ALLOWANCE * error_limit(path, case.k, case.v, F32, case.keys);
+    let wrong: Vec<_> =
+        (0..expected.len()).filter(|&row| !log_sum_exps_agree(actual[row], expected[row], limit)).collect();
+    let Some(&row) = wrong.first() else { return Ok(()) };
+    Err(format!(
+        "{} of {} log-sum-exps wrong (limit {limit:.0e}); the first, {:?}, is {} for {}",
+        wrong.len(),
+        expected.len(),
+        [row / heads / queries, row / heads % queries, row % heads],
+        actual[row],
+        expected[row]
+    ))
 }
 
 pub struct Target {

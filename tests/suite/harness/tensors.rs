@@ -107,6 +107,13 @@ impl HostTensor {
         outside.bytes.iter().all(|&byte| byte == POISON)
     }
 
+    /// One allocation with the rows of both. Each must have poison where the other has rows.
+    pub fn interleaved_with(&self, earlier: &Self) -> Vec<u8> {
+        let mut both = self.bytes.clone();
+        both.iter_mut().zip(&earlier.bytes).for_each(|(byte, other)| *byte &= other);
+        both
+    }
+
     pub fn upload(&self, stream: &Stream) -> Outcome<DeviceTensor> {
         let buffer = Buffer::from_slice(stream, &self.bytes)?;
         Ok(DeviceTensor { buffer, offset: self.offset, layout: self.layout })
