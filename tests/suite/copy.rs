@@ -110,10 +110,11 @@ fn converted(
     Ok((destination.download()?, status.bits()?))
 }
 
-/// With heads of 64 and 192, a turbo source has noise in its padding that must not be passed on.
+/// With heads of 96 and 160, a turbo source has noise in its padding that must not be passed on. Half a
+/// block of padding would decode to exact zeros.
 fn convert_every_pair(target: &Target) -> Outcome {
     let (stream, rng) = (&target.stream, &mut Rng::with_seed(5));
-    for (from, dim) in Format::ALL.into_iter().flat_map(|from| [64, 128, 192].map(|dim| (from, dim))) {
+    for (from, dim) in Format::ALL.into_iter().flat_map(|from| [96, 128, 160].map(|dim| (from, dim))) {
         let source = random_rows(rng, from, [2, 3, 2, dim]);
         let mut decoded = HostTensor::new(F32, source.layout.shape, Placement::default()).upload(stream)?;
         decode(stream, source.upload(stream)?.tensor(), decoded.tensor_mut())?;
