@@ -97,7 +97,8 @@ impl Launcher<'_> {
     /// Without a list, the workspace has `entries` partial results for each query row.
     pub fn params(&self, part: &CheckedAttention, entries: usize) -> ffi::AttentionParams {
         let (Pass { grid, listing, .. }, kv_heads) = (self.pass, part.k.layout.heads());
-        let partial_rows = listing.map_or(part.q.layout.rows() * entries, |listing| listing.partial_rows);
+        let partial_rows =
+            listing.map_or(part.q.layout.rows() * entries, |listing| listing.partial_columns * kv_heads);
         let state_bytes = partial_rows * part.value_runs() * PARTIAL_STATE_BYTES;
         ffi::AttentionParams {
             q: tensor(&part.q),

@@ -35,7 +35,7 @@ pub(super) unsafe fn launch(
         count: sequences.count() as i32,
         item_room: listing.items as i32,
         merge_room: listing.merges as i32,
-        partial_room: bounded(listing.partial_rows / kv_heads),
+        partial_room: bounded(listing.partial_columns),
         column_runs: (kv_heads * part.value_runs()) as i32,
         call_tokens: sequences.call_tokens as i32,
         earlier_tokens: sequences.earlier_tokens as i32,

@@ -31,8 +31,8 @@ pub(crate) struct Listing {
     pub queries: Queries,
     pub pace: Pace,
     pub forced_splits: Option<usize>,
-    /// Query rows times splits whose partial results fit.
-    pub partial_rows: usize,
+    /// Columns times splits whose partial results fit.
+    pub partial_columns: usize,
     /// The most items, and the most tokens to merge, that a part can have.
     pub items: usize,
     pub merges: usize,
@@ -55,14 +55,15 @@ impl Listing {
         } else {
             (batch * blocks(tokens), batch * tokens)
         };
-        let can_split = cut.partial_rows / (2 * group * heads);
+        let partial_columns = cut.partial_rows / heads;
+        let can_split = partial_columns / (2 * group);
         let spare = (LIST_WAVES * pace.resident_blocks).div_ceil(heads.div_ceil(grid.block_heads));
         let is_chosen = request.forced_splits.is_none() && can_split > 0;
         request.is_listed().then_some(Self {
             queries,
             pace,
             forced_splits: request.forced_splits,
-            partial_rows: cut.partial_rows,
+            partial_columns,
             items: all_blocks * cut.least_splits
                 + if is_chosen { spare.min(spare_items(request.gpu)) } else { 0 },
             merges: if request.forced_splits == Some(1) { 0 } else { all_tokens.min(can_split) },

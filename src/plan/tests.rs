@@ -191,7 +191,8 @@ fn partial_results_and_lists_fit_the_workspace() {
         // The parts of a call run in turn, and reuse the same partial results.
         let unlisted =
             if grid.splits > 1 { part.iter().product::<usize>() * call.group * grid.splits } else { 0 };
-        let runs = listing.map_or(unlisted, |listing| listing.partial_rows) * call.dims.1.div_ceil(BLOCK);
+        let runs = listing.map_or(unlisted, |listing| listing.partial_columns * part[2])
+            * call.dims.1.div_ceil(BLOCK);
         let states = (runs * PARTIAL_STATE_BYTES).next_multiple_of(128);
         let values = runs * if *kernel == Kernel::Vec { F32 } else { F16 }.row_bytes(BLOCK);
         let list = listing.map_or(0, |listing| (listing.items + listing.merges) * LIST_ITEM_BYTES);
