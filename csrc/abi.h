@@ -112,16 +112,18 @@ typedef struct {
   int32_t batch, rows, part_count;
 } MergeParams;
 
+/** What one copy moves. There are none for a V that is a view of K. */
+typedef enum { kCopyNothing, kCopyTile, kCopyToken, kCopyHead } CopyUnit;
+
 /** Where one side (K or V) of a key tile goes in a slot of shared memory. */
 typedef struct {
   /** One past the tensor's last byte. */
   const char* end;
   int32_t offset;
-  /** Bytes from token to token in the slot. It equals the token stride modulo 16. */
-  int32_t pitch;
+  /** Bytes from token to token and from head to head in the slot. They equal the strides modulo 16. */
+  int32_t pitch, head_pitch;
   int32_t row_bytes;
-  /** Copies that move a tile: 0 (V is a view of K), 1 (the tile is contiguous) or one a token. */
-  int32_t copies;
+  CopyUnit unit;
 } TileSide;
 
 /** Where a block notes what the mask tensor does to its tiles. */

@@ -73,24 +73,28 @@ struct TileSource {
   }
 
   DEVICE CopyPattern pattern(int copy) const {
-    const char* start = first_row() + (copy & tensor.page_mask) * tensor.token_stride;
-    const int skew = misalignment(start), bytes_per_key = side.copies == 1 ? side.pitch : 0;
-    const int row = (work.heads - 1) * static_cast<int>(tensor.head_stride) + side.row_bytes;
+    const int token = side.unit == kCopyToken ? copy : 0, head = side.unit == kCopyHead ? copy : 0;
+    const int heads = side.unit == kCopyHead ? 1 : work.heads,
+              bytes_per_key = side.unit == kCopyToken ? 0 : side.pitch;
+    const bool is_used = side.unit != kCopyNothing && token + head == copy && head < work.heads;
+    const char* start =
+        first_row() + (token & tensor.page_mask) * tensor.token_stride + head * tensor.head_stride;
+    const int skew = misalignment(start);
     return {start - skew,
             tensor.token_stride,
             tensor.batch_stride,
             side.end,
-            side.offset + misalignment(first_row()) + copy * side.pitch - skew,
-            skew + (kTileKeys - 1) * bytes_per_key + row,
-            copy < side.copies ? copy : kTileKeys,
+            side.offset + misalignment(first_row()) + token * side.pitch + head * side.head_pitch - skew,
+            skew + (kTileKeys - 1) * bytes_per_key + (heads - 1) * side.head_pitch + side.row_bytes,
+            is_used ? token : kTileKeys,
             bytes_per_key};
   }
 
   // Where a head's rows are, from the start of a slot.
   DEVICE TileRows rows(int head, bool paired_tokens) const {
-    return {static_cast<int>(shared_address(side.offset)) + misalignment(first_row()) +
-                head * static_cast<int>(tensor.head_stride),
-            side.pitch * (paired_tokens ? 2 : 1), side.pitch * (paired_tokens ? 1 : 8)};
+    return {
+        static_cast<int>(shared_address(side.offset)) + misalignment(first_row()) + head * side.head_pitch,
+        side.pitch * (paired_tokens ? 2 : 1), side.pitch * (paired_tokens ? 1 : 8)};
   }
 };
 

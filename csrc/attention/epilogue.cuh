@@ -6,6 +6,13 @@
 
 namespace turbo_fattn {
 
+// In base e. The scores were raised by `bias`, which can be so large that it would round the sink away.
+DEVICE float log_sum_exp(const Softmax& softmax, float bias, float sink) {
+  const float keys = (softmax.reference - bias + fast_log2(softmax.sum)) * (1 / kLog2E),
+              larger = fmaxf(keys, sink);
+  return larger == -INFINITY ? keys : larger + __logf(__expf(keys - larger) + __expf(sink - larger));
+}
+
 // `result` covers every key. This lane's values start at `first`, and go to `address`. The whole warp must
 // call, and a lane with nothing to write passes a `first` past the row's end.
 template <int kCount, int kAdjacent>
@@ -13,15 +20,14 @@ DEVICE void write_output(const AttentionParams& params, const Sequence& sequence
                          char* address, int first, Partial<kCount, kAdjacent> result) {
   float total = result.softmax.sum, factor = 1;
   if (params.sinks || params.log_sum_exp.data) {
-    const float bias = spared_bias(params, sequence, row);
-    const float sink = params.sinks ? params.sinks[row.head] : -INFINITY, score = fmaf(sink, kLog2E, bias);
-    const bool is_empty = total == 0;
-    factor = result.softmax.raise_to(score);
-    total = result.softmax.sum + result.softmax.weight(score);
+    const float bias = spared_bias(params, sequence, row),
+                sink = params.sinks ? params.sinks[row.head] : -INFINITY;
     if (params.log_sum_exp.data && first == 0) {
-      *reinterpret_cast<float*>(row.in(params.log_sum_exp, 0)) =
-          is_empty ? sink : (result.softmax.reference - bias + fast_log2(total)) * (1 / kLog2E);
+      *reinterpret_cast<float*>(row.in(params.log_sum_exp, 0)) = log_sum_exp(result.softmax, bias, sink);
     }
+    const float sink_score = fmaf(sink, kLog2E, bias);
+    factor = result.softmax.raise_to(sink_score);
+    total = result.softmax.sum + result.softmax.weight(sink_score);
   }
   if (params.unrotate_output) unrotate<kCount, kAdjacent>(result.values);
   factor = total == 0 ? 0 : __fdividef(factor, total);

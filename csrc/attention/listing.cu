@@ -33,7 +33,7 @@ DEVICE bool are_starts_bad(const ListParams& params) {
 // With bad starts, the first sequence takes every token and a bad length.
 DEVICE Demand demand_of(const ListParams& params, int index, bool starts_are_bad) {
   const SequenceTables& tables = params.sequences;
-  int length = checked_length(tables, tables.lengths[index]), start = 0, end = params.call_tokens;
+  int length = read_length(tables, index), start = 0, end = params.call_tokens;
   if (starts_are_bad) {
     length = kBadLength, end = index == 0 ? end : 0;
   } else if (params.query_starts) {
@@ -113,33 +113,57 @@ DEVICE void write_items(const ListParams& params, const Demand& demand, int shar
   }
 }
 
-__global__ void __launch_bounds__(kListThreads) list_blocks(const __grid_constant__ ListParams params) {
-  __shared__ Demand demands[kListThreads];
-  __shared__ float warp_keys[kListWarps], times[kListWarps];
-  __shared__ int item_count, merge_count, partial_count;
-  const int thread = threadIdx.x, warp = warp_index(), lane = lane_index();
-  if (thread == 0) item_count = merge_count = partial_count = 0;
-  allow_next_kernel();
-  await_previous_kernel();
-  const bool starts_are_bad = are_starts_bad(params);
+// Sequences pass through shared memory a batch at a time. The only one just stays there.
+class Demands {
+ public:
+  DEVICE Demands(const ListParams& params, Demand* staged) : params_(params), staged_(staged) {}
 
-  // Sequences pass through shared memory a batch at a time, the last one first. It stays if it is the only
-  // one.
-  const int last_batch = (params.count - 1) / kListThreads * kListThreads;
-  const auto stage = [&](int first) {
-    if (first + thread < params.count) demands[thread] = demand_of(params, first + thread, starts_are_bad);
-  };
-  const auto for_each_batch = [&](auto visit) {
-#pragma unroll 1
-    for (int first = last_batch; first >= 0; first -= kListThreads) {
-      if (last_batch > 0) __syncthreads(), stage(first), __syncthreads();
-      visit(min(kListThreads, params.count - first));
+  DEVICE bool fit_one_batch() const { return params_.count <= kListThreads; }
+  DEVICE Demand& operator[](int index) const { return staged_[index]; }
+
+  // Reads the first batch, and returns whether it asks for other work than before.
+  DEVICE bool refresh() {
+    starts_are_bad_ = are_starts_bad(params_);
+    bool changed = false;
+    if (threadIdx.x < params_.count) {
+      const Demand fresh = demand_of(params_, threadIdx.x, starts_are_bad_);
+      changed = fresh.keys != keys_ || fresh.whole.columns != columns_;
+      staged_[threadIdx.x] = fresh, keys_ = fresh.keys, columns_ = fresh.whole.columns;
     }
-  };
-  stage(last_batch);
+    return __syncthreads_or(changed);
+  }
+
+  // Calls `visit` with the size of each batch.
+  template <class Visit>
+  DEVICE void for_each_batch(Visit visit) const {
+#pragma unroll 1
+    for (int first = 0; first < params_.count; first += kListThreads) {
+      const int count = min(kListThreads, params_.count - first);
+      if (!fit_one_batch()) {
+        __syncthreads();
+        if (threadIdx.x < count)
+          staged_[threadIdx.x] = demand_of(params_, first + threadIdx.x, starts_are_bad_);
+        __syncthreads();
+      }
+      visit(count);
+    }
+  }
+
+ private:
+  const ListParams& params_;
+  Demand* staged_;
+  bool starts_are_bad_ = false;
+  uint32_t keys_ = 0;
+  int columns_ = -1;
+};
+
+// The limit on a split's keys that finishes soonest.
+DEVICE uint32_t best_limit(const ListParams& params, const Demands& demands) {
+  __shared__ float warp_keys[kListWarps], times[kListWarps];
+  const int warp = warp_index(), lane = lane_index();
   float keys = 0;
-  for_each_batch([&](int count) {
-    if (thread < count) keys += float(demands[thread].keys) * demands[thread].blocks;
+  demands.for_each_batch([&](int count) {
+    if (threadIdx.x < count) keys += float(demands[threadIdx.x].keys) * demands[threadIdx.x].blocks;
   });
   keys = sum_lanes<1, 32>(keys);
   if (lane == 0) warp_keys[warp] = keys;
@@ -149,7 +173,7 @@ __global__ void __launch_bounds__(kListThreads) list_blocks(const __grid_constan
       sum_lanes<1, kListWarps>(warp_keys[lane % kListWarps]) * params.head_blocks / params.resident_blocks;
   Tally tally;
   const uint32_t tried = candidate_limit(params, share, warp);
-  for_each_batch([&](int count) {
+  demands.for_each_batch([&](int count) {
 #pragma unroll 2
     for (int index = lane; index < count; index += 32) tally.add(demands[index], tried);
   });
@@ -157,11 +181,27 @@ __global__ void __launch_bounds__(kListThreads) list_blocks(const __grid_constan
   if (lane == 0) times[warp] = time;
   __syncthreads();
 
-  const float own_time = times[lane % kListWarps];
-  const float least_time = -max_lanes<1, kListWarps>(-own_time);
+  const float own_time = times[lane % kListWarps], least_time = -max_lanes<1, kListWarps>(-own_time);
   const int best = (31 - __clz(__ballot_sync(kAllLanes, own_time == least_time))) % kListWarps;
-  const uint32_t limit = candidate_limit(params, share, best);
-  for_each_batch([&](int count) {
+  return candidate_limit(params, share, best);
+}
+
+__global__ void __launch_bounds__(kListThreads) list_blocks(const __grid_constant__ ListParams params) {
+  __shared__ Demand staged[kListThreads];
+  __shared__ int item_count, merge_count, partial_count;
+  const int thread = threadIdx.x;
+  if (thread == 0) item_count = merge_count = partial_count = 0;
+  allow_next_kernel();
+
+  // The previous kernel seldom changes the lengths, so the choice is first made while it runs.
+  Demands demands(params, staged);
+  uint32_t limit = 0;
+#pragma unroll 1
+  for (int is_final = !(kStartsEarly && demands.fit_one_batch()); is_final < 2; ++is_final) {
+    if (is_final) await_previous_kernel();
+    if (demands.refresh()) limit = best_limit(params, demands);
+  }
+  demands.for_each_batch([&](int count) {
     // The order of the list varies from run to run, but no result depends on it.
     if (thread < count) {
       Demand& demand = demands[thread];

@@ -46,7 +46,7 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
   } else {
     column.index = take_coordinate(column.batch, params.columns);
     column.kv_head = take_coordinate(column.batch, params.kv_heads);
-    sequence.read(params, column.batch);
+    sequence.take(params, column.batch, read_length(params.sequences, column.batch));
   }
   const int warp = warp_index(), warps = warp_count(), lane = lane_index();
   const int share = (sequence.entries + warps - 1) / warps, first = blockIdx.y * kRun + 4 * lane;

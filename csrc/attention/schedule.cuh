@@ -1,6 +1,7 @@
 // Which of a block's key tiles need reading, and which need masking.
 #pragma once
 
+#include "attention/faults.cuh"
 #include "attention/mask.cuh"
 #include "ptx/async.cuh"
 
@@ -10,7 +11,7 @@ namespace turbo_fattn {
 // for each tile whether any key is visible and whether any entry is not zero. If some tiles are hidden, each
 // team then packs the notes of its other tiles together.
 //
-// The order is `prepare`, `summarise`, `drop_hidden`, with the block synchronised between each and the next.
+// The order is `prepare`, `summarise`, `conclude`, with the block synchronised between the first two.
 template <int kKeys>
 class TileSchedule {
  public:
@@ -80,26 +81,12 @@ class TileSchedule {
     return hidden;
   }
 
-  // Synchronises the block. One warp of each team `leads`.
-  DEVICE void drop_hidden(bool leads) {
-    int* lengths = shared_at<int>(lists_.lengths);
-    if (leads) {
-      int listed = 0;
-#pragma unroll 1
-      for (int first = 0; first < noted_turns_; first += 32) {
-        const int turn = first + lane_index();
-        const uint32_t summary = turn < noted_turns_ ? note(turn) : 0;
-        // The first tile is fetched before the mask is known, so it stays even if it is hidden.
-        const bool wanted = turn == 0 || (summary & kVisible);
-        const uint32_t lanes = __ballot_sync(kAllLanes, wanted);
-        __syncwarp();
-        if (wanted) note(listed + __popc(lanes & ((1u << lane_index()) - 1))) = summary;
-        listed += __popc(lanes);
-      }
-      if (lane_index() == 0) lengths[team_] = listed;
-    }
-    __syncthreads();
-    listed_ = lengths[team_];
+  // Synchronises the block, and returns what its sums of weights start from. One warp of each team `leads`.
+  DEVICE float conclude(bool saw_hidden, const FaultCheck<kKeys>& faults, bool leads) {
+    const bool saw_fault = faults.saw_fault();
+    if (!uniform(__syncthreads_or(saw_hidden | saw_fault))) return 0;
+    drop_hidden(leads);
+    return faults.report(saw_fault);
   }
 
   // How many tiles the team reads.
@@ -122,6 +109,27 @@ class TileSchedule {
   static constexpr uint32_t kNonZero = 1, kVisible = 2, kFlagBits = 2;
   // A thread reads pieces of 16 entries, and in a wide block those of several queries at once.
   static constexpr int kPieces = kKeys / kTileKeys, kQueries = kPieces > 1 ? 4 : 1;
+
+  DEVICE void drop_hidden(bool leads) {
+    int* lengths = shared_at<int>(lists_.lengths);
+    if (leads) {
+      int listed = 0;
+#pragma unroll 1
+      for (int first = 0; first < noted_turns_; first += 32) {
+        const int turn = first + lane_index();
+        const uint32_t summary = turn < noted_turns_ ? note(turn) : 0;
+        // The first tile is fetched before the mask is known, so it stays even if it is hidden.
+        const bool wanted = turn == 0 || (summary & kVisible);
+        const uint32_t lanes = __ballot_sync(kAllLanes, wanted);
+        __syncwarp();
+        if (wanted) note(listed + __popc(lanes & ((1u << lane_index()) - 1))) = summary;
+        listed += __popc(lanes);
+      }
+      if (lane_index() == 0) lengths[team_] = listed;
+    }
+    __syncthreads();
+    listed_ = lengths[team_];
+  }
 
   DEVICE int first_key_of(uint32_t piece) const {
     return work_.first_key_of(piece / kPieces) + piece % kPieces * kTileKeys;

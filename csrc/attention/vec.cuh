@@ -162,12 +162,12 @@ __global__ void __maxnreg__(128) attend_vec(const __grid_constant__ AttentionPar
   const RowMask mask(params, work, column_at(lane % kVecColumns).row(params));
   const auto entry_of = [&](int tile) { return mask.entry(work.first_key_of(tile) + lane / kVecColumns); };
   float next_entry = entry_of(warp);
-  __syncthreads();
+  const float starting_sum = faults.report(faults.saw_fault());
 
   const VecRows<kKey> keys(params, params.k, work);
   const VecRows<kValue> values(params, params.v, work);
   Softmax softmax;
-  softmax.sum = faults.starting_sum();
+  softmax.sum = starting_sum;
   for (int tile = warp; tile < work.tiles; tile += warps) {
     const float entry = next_entry;
     next_entry = entry_of(tile + warps);

@@ -47,9 +47,9 @@ struct Sequence {
     first_position = item.first_position, entries = item.splits, first_partial = item.first_partial;
   }
 
-  DEVICE void read(const AttentionParams& params, int batch) {
+  DEVICE void take(const AttentionParams& params, int batch, int whole_length) {
     const SequenceTables& tables = params.sequences;
-    length = read_length(tables, batch);
+    length = whole_length;
     keys = min(max(length - tables.earlier_keys, 0), tables.launch_keys);
     first_position = params.first_position + (tables.queries_are_last ? length - tables.call_keys : 0);
     entries = params.entries, first_partial = batch * params.batch_partials;
@@ -94,7 +94,7 @@ struct BlockWork : Sequence {
       split = take_coordinate(index, params.splits);
       batch = index;
       key_stride = params.splits.value * tile_keys;
-      read(params, batch);
+      take(params, batch, read_length(params.sequences, batch));
     }
     entry = params.first_entry + split;
     first_query = divide(first_column, params.group);
@@ -108,9 +108,13 @@ struct BlockWork : Sequence {
            params.window == INT32_MAX;
   }
 
-  DEVICE void settle(const AttentionParams& params, int tile_keys) {
-    read(params, batch);
+  // Returns whether the guess was wrong.
+  DEVICE bool settle(const AttentionParams& params, int tile_keys) {
+    const int settled = read_length(params.sequences, batch);
+    if (settled == length) return false;
+    take(params, batch, settled);
     count_tiles(params, tile_keys);
+    return true;
   }
 
   DEVICE KeyRange visible_span(const AttentionParams& params) const {

@@ -7,13 +7,10 @@ namespace turbo_fattn {
 
 constexpr int kBadLength = -1;
 
-DEVICE int checked_length(const SequenceTables& tables, uint32_t length) {
-  return length <= uint32_t(tables.call_keys) ? int(length) : kBadLength;
-}
-
-// It bypasses the L1 cache, so a look before the previous kernel has ended leaves nothing stale there.
 DEVICE int read_length(const SequenceTables& tables, int batch) {
-  return tables.lengths ? checked_length(tables, __ldcg(tables.lengths + batch)) : tables.call_keys;
+  if (!tables.lengths) return tables.call_keys;
+  const uint32_t length = tables.lengths[batch];
+  return length <= uint32_t(tables.call_keys) ? int(length) : kBadLength;
 }
 
 DEVICE bool is_pool(const RowTensor& tensor) { return tensor.page_mask >= 0; }
@@ -31,11 +28,6 @@ struct Pages {
   // Zero without a table.
   DEVICE uint32_t of(int key) const {
     return tables.pages ? min(uint32_t(*entry(key)), tables.last_page) : 0;
-  }
-
-  // The same before the previous kernel has ended, when it may be wrong.
-  DEVICE uint32_t guess(int key) const {
-    return tables.pages ? min(uint32_t(__ldcg(entry(key))), tables.last_page) : 0;
   }
 
   // A key's index on the tensor's batch axis. On its token axis that is `key & tensor.page_mask`.

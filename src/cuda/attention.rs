@@ -7,7 +7,7 @@ use super::kernels::{self, Launch};
 use super::params::{divisor, optional_pointer, optional_tensor, pointer, sequence_tables, tensor};
 use super::{ffi, listing, narrow, queue::CudaQueue, wide};
 use crate::ops::{CheckedAttention, View};
-use crate::plan::{Kernel, Pass, Side, TileLists, WORKSPACE_ALIGNMENT};
+use crate::plan::{CopyUnit, Kernel, Pass, Side, TileLists, WORKSPACE_ALIGNMENT};
 use crate::spec::kernels::{MERGE_BATCH, MERGE_WARPS, PARTIAL_STATE_BYTES};
 use crate::{Plan, Result};
 
@@ -144,7 +144,13 @@ pub(super) fn tile_side(view: &View, side: Side) -> ffi::TileSide {
         offset: side.offset as i32,
         pitch: side.pitch as i32,
         row_bytes: view.layout.row_bytes() as i32,
-        copies: side.copies as i32,
+        head_pitch: side.head_pitch as i32,
+        unit: match side.unit {
+            CopyUnit::Nothing => ffi::kCopyNothing,
+            CopyUnit::Tile => ffi::kCopyTile,
+            CopyUnit::Token => ffi::kCopyToken,
+            CopyUnit::Head => ffi::kCopyHead,
+        },
     }
 }
 

@@ -224,6 +224,12 @@ impl Default for MergeParams {
         }
     }
 }
+pub const kCopyNothing: CopyUnit = 0;
+pub const kCopyTile: CopyUnit = 1;
+pub const kCopyToken: CopyUnit = 2;
+pub const kCopyHead: CopyUnit = 3;
+#[doc = " What one copy moves. There are none for a V that is a view of K."]
+pub type CopyUnit = ::std::os::raw::c_uint;
 #[doc = " Where one side (K or V) of a key tile goes in a slot of shared memory."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -231,11 +237,12 @@ pub struct TileSide {
     #[doc = " One past the tensor's last byte."]
     pub end: *const ::std::os::raw::c_char,
     pub offset: i32,
-    #[doc = " Bytes from token to token in the slot. It equals the token stride modulo 16."]
+    #[doc = " Bytes from token to token and from head to head in the slot. They equal the strides modulo 16."]
     pub pitch: i32,
+    #[doc = " Bytes from token to token and from head to head in the slot. They equal the strides modulo 16."]
+    pub head_pitch: i32,
     pub row_bytes: i32,
-    #[doc = " Copies that move a tile: 0 (V is a view of K), 1 (the tile is contiguous) or one a token."]
-    pub copies: i32,
+    pub unit: CopyUnit,
 }
 impl Default for TileSide {
     fn default() -> Self {

@@ -45,8 +45,11 @@ pub(super) fn balanced_splits(
         .unwrap_or_default()
 }
 
+/// The share of a pass that another launch must save.
+const LEAST_SAVING: f32 = 0.16;
+
 /// If a wide pass's last block of columns is nearly empty and makes it much slower: the passes that leave those
-/// queries to the narrow kernel. That reads the cache again, which pays only if it is quantised.
+/// queries to the narrow kernel.
 pub(super) fn without_remainder(
     request: &Request<'_>,
     whole: &Pass,
@@ -54,7 +57,7 @@ pub(super) fn without_remainder(
 ) -> Option<[Pass; 2]> {
     let (problem, block_columns) = (request.problem, whole.grid.block_columns);
     let rounds = |pass: &Pass| if let Kernel::Wide(plan) = pass.kernel { Some(plan.rounds) } else { None };
-    let whole_rounds = rounds(whole).filter(|_| wide::expanded_bytes(problem) > 0 && !request.is_listed())?;
+    let whole_rounds = rounds(whole).filter(|_| !request.is_listed())?;
     let (batch, queries, heads) =
         (problem.q.layout.batch(), problem.q.layout.tokens(), problem.k.layout.heads());
     let bulk = problem.columns() / block_columns * block_columns / problem.group();
@@ -67,8 +70,11 @@ pub(super) fn without_remainder(
         let pass = plan(&Request { problem: &part, queries, needs_mma: false, ..*request }, settings).ok()?;
         Some(Pass { tokens: [tokens.start, tokens.end], ..pass })
     };
-    let first =
-        plan(0..bulk).filter(|pass| rounds(pass).is_some_and(|rounds| 7 * rounds < 6 * whole_rounds))?;
+    // The narrow kernel reads the cache again. For a plain one that costs as much as two blocks of columns.
+    let blocks = problem.columns() / block_columns;
+    let rereading = if wide::expanded_bytes(problem) == 0 { 2.0 / blocks as f32 } else { 0.0 };
+    let pays = |rounds: usize| rounds as f32 * (1.0 + rereading.max(LEAST_SAVING)) < whole_rounds as f32;
+    let first = plan(0..bulk).filter(|pass| rounds(pass).is_some_and(pays))?;
     Some([first, plan(bulk..queries)?])
 }
 

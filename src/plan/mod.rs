@@ -17,7 +17,7 @@ mod workspace;
 pub(crate) use gpu::{Gpu, Grid};
 pub(crate) use listing::Listing;
 pub(crate) use narrow::NarrowPlan;
-pub(crate) use shared_memory::{Side, TileLists};
+pub(crate) use shared_memory::{CopyUnit, Side, TileLists};
 pub(crate) use wide::{WidePlan, expanded_sides};
 pub(crate) use workspace::ALIGNMENT as WORKSPACE_ALIGNMENT;
 

@@ -14,37 +14,81 @@ const SHORTEST_PADDED_ROW: usize = 512;
 /// Later tiles of a block are read and masked without a look at the mask first.
 const MOST_NOTES: usize = 4096;
 
+/// What one copy moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CopyUnit {
+    Nothing,
+    Tile,
+    Token,
+    Head,
+}
+
 /// Where one side's rows of 16 keys go in a slot, as they are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Side {
     pub offset: usize,
-    /// Bytes from token to token.
+    /// Bytes from token to token, and from head to head.
     pub pitch: usize,
-    pub copies: usize,
+    pub head_pitch: usize,
+    pub unit: CopyUnit,
     pub bytes: usize,
 }
 
 impl Side {
-    pub(super) fn new(view: &View, heads: usize, offset: usize, may_be_whole: bool) -> Self {
-        let [_, token_stride, head_stride] = view.layout.strides;
-        let row = (heads - 1) * head_stride + view.layout.row_bytes();
-        // Fragment loads are free of conflicts when the rows that lanes read are an odd number of words apart.
-        let conflicts = token_stride.is_multiple_of(2 * WORD);
-        let spans_pages = view.is_pool && view.layout.tokens() < TILE_KEYS;
-        let whole =
-            may_be_whole && !spans_pages && token_stride == row && !(conflicts && row >= SHORTEST_PADDED_ROW);
-        let pitch = if whole {
-            row
-        } else {
-            // Each row's words must stay clear of the next row's, and keep the row's misalignment.
-            let skews = [!view.is_aligned(WORD), !token_stride.is_multiple_of(WORD)];
-            let least = row + SKEW * skews.into_iter().filter(|&skewed| skewed).count();
-            let misalignment = if token_stride.is_multiple_of(WORD) { WORD } else { token_stride % WORD };
-            least.saturating_sub(misalignment).next_multiple_of(2 * WORD) + misalignment
-        };
-        let bytes = (SKEW + (TILE_KEYS - 1) * pitch + row).next_multiple_of(WORD);
-        Self { offset, pitch, copies: if whole { 1 } else { TILE_KEYS }, bytes }
+    /// With a copy for each token. Several heads must be [close](heads_are_close).
+    pub(super) fn by_tokens(view: &View, heads: usize, offset: usize) -> Self {
+        let [_, token_stride, head_pitch] = view.layout.strides;
+        let pitch = padded_pitch(view, (heads - 1) * head_pitch + view.layout.row_bytes(), token_stride);
+        Self::sized(view, heads, Self { offset, pitch, head_pitch, unit: CopyUnit::Token, bytes: 0 })
     }
+
+    /// With the fewest copies. Several heads must [be able to share a slot](heads_can_share).
+    pub(super) fn new(view: &View, heads: usize, offset: usize) -> Self {
+        let ([_, pitch, head_stride], row) = (view.layout.strides, view.layout.row_bytes());
+        let copied =
+            |unit, head_pitch| Self::sized(view, heads, Self { offset, pitch, head_pitch, unit, bytes: 0 });
+        if is_one_piece(view, (heads - 1) * head_stride + row) {
+            copied(CopyUnit::Tile, head_stride)
+        } else if !is_one_piece(view, row) {
+            Self::by_tokens(view, heads, offset)
+        } else if head_stride == TILE_KEYS * row {
+            copied(CopyUnit::Tile, head_stride)
+        } else {
+            copied(CopyUnit::Head, padded_pitch(view, TILE_KEYS * row, head_stride))
+        }
+    }
+
+    fn sized(view: &View, heads: usize, side: Self) -> Self {
+        let last_row = SKEW + (TILE_KEYS - 1) * side.pitch + (heads - 1) * side.head_pitch;
+        Self { bytes: (last_row + view.layout.row_bytes()).next_multiple_of(WORD), ..side }
+    }
+}
+
+/// Whether `bytes` of each of a tile's tokens lie end to end, and are best kept so.
+fn is_one_piece(view: &View, bytes: usize) -> bool {
+    let spans_pages = view.is_pool && view.layout.tokens() < TILE_KEYS;
+    // Fragment loads are free of conflicts when the rows that lanes read are an odd number of words apart.
+    let conflicts = bytes.is_multiple_of(2 * WORD) && bytes >= SHORTEST_PADDED_ROW;
+    view.layout.strides[1] == bytes && !spans_pages && !conflicts
+}
+
+/// The distance between copies of `bytes` whose sources are `stride` apart. Each one's words must stay clear of
+/// the next one's, and keep its misalignment.
+fn padded_pitch(view: &View, bytes: usize, stride: usize) -> usize {
+    let skews = [!view.is_aligned(WORD), !stride.is_multiple_of(WORD)];
+    let least = bytes + SKEW * skews.into_iter().filter(|&skewed| skewed).count();
+    let misalignment = if stride.is_multiple_of(WORD) { WORD } else { stride % WORD };
+    least.saturating_sub(misalignment).next_multiple_of(2 * WORD) + misalignment
+}
+
+/// Whether one copy can bring several heads of a token.
+fn heads_are_close(view: &View) -> bool {
+    view.layout.strides[2] <= 2 * view.layout.row_bytes()
+}
+
+/// Whether a block can take several heads without more copies than a tile has keys.
+pub(super) fn heads_can_share(view: &View) -> bool {
+    heads_are_close(view) || is_one_piece(view, view.layout.row_bytes())
 }
 
 /// A row's misalignment must follow from its place in a tile, whatever page it is in.

@@ -272,7 +272,7 @@ fn copy_pages(target: &Target) -> Outcome {
         &[
             (Invalid, "v_pool", "5 pages", |call| call.resize(&["v_pool"], 0, 4)),
             (Unsupported, "pairs", "limit", |call| *call.number("count") = usize::MAX),
-            (Unsupported, "k_pool", "rows", |call| *call.number("count") = 1 << 28),
+            (Unsupported, "k_pool", "runs", |call| *call.number("count") = 1 << 28),
             (Invalid, "k_pool", "overlap", |call| call.get("k_pool").layout.strides[0] = 66),
             (Invalid, "v_pool", "overlap k_pool", |call| call.alias("v_pool", "k_pool")),
             (Invalid, "k_pool", "overlap pairs", |call| call.alias("k_pool", "pairs")),

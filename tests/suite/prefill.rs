@@ -1,16 +1,16 @@
 //! Many queries at once: tile edges, chunks, and workspaces too small for the whole call.
 
 use turbo_fattn::Format::{F16, Q8_0, Turbo3, Turbo4};
-use turbo_fattn::MmaKernel;
+use turbo_fattn::{MmaKernel, MmaLayout};
 
 use crate::harness::{
     Case, GPU_PATHS, HostTensor, MMA, Mask, Outcome, PATHS, POISON, Problem, Suite, Target,
 };
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite, GPU_PATHS, [prompts_at_tile_edges, chunks_at_tile_edges]);
+    tests!(suite, GPU_PATHS, [prompts_at_tile_edges, chunks_at_tile_edges, longest_packed_rows]);
     tests!(suite, PATHS, [chunks_agree_with_the_whole, one_row_repeated]);
-    tests!(suite, MMA, [small_workspaces, large_sums_stay_accurate]);
+    tests!(suite, MMA, [small_workspaces, large_sums_stay_accurate, large_remainders, large_narrow_parts]);
 }
 
 const EDGES: [usize; 9] = [63, 64, 65, 127, 128, 129, 255, 256, 257];
@@ -120,5 +120,32 @@ fn large_sums_stay_accurate(target: &Target) -> Outcome {
         problem.v.repeat(&std::array::from_fn::<_, 128, _>(|index| 1.0 + index as f32 / 97.0));
         target.check_problem(&problem);
     }
+    Ok(())
+}
+
+/// These leave the Hopper kernel the least room to stage rows in.
+fn longest_packed_rows(target: &Target) -> Outcome {
+    for queries in [9, 40] {
+        let case = Case { queries, keys: 700, kv_heads: 1, causal: true, ..Case::new((Q8_0, Turbo4)) };
+        target.check(&Case { splits: Some(2), ..case }.dims(256, 256));
+    }
+    Ok(())
+}
+
+/// A few queries past a block of columns get a pass of their own.
+fn large_remainders(target: &Target) -> Outcome {
+    for (queries, keys) in [(33, 6000), (39, 6000), (257, 2500)] {
+        let case = Case { queries, keys, kv_heads: 8, ..Case::new(target.main_pairs()[0]) };
+        target.check(&Case { causal: true, sinks: true, max_bias: 2.0, ..case }.dims(64, 64));
+    }
+    Ok(())
+}
+
+/// The keys need two splits, and the workspace holds those of only a few queries.
+fn large_narrow_parts(target: &Target) -> Outcome {
+    let layout = MmaLayout { column_tiles: 1, column_groups: 1, heads: 2, teams: 1, slots: 2 };
+    let case =
+        Case { queries: 5, keys: 140_000, group: 2, causal: true, ..Case::new(target.main_pairs()[0]) };
+    target.check(&Case { mma_layout: Some(layout), workspace_limit: Some(10_000), ..case }.dims(64, 64));
     Ok(())
 }

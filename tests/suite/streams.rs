@@ -22,6 +22,7 @@ pub fn register(suite: &mut Suite) {
         [first_call_inside_a_capture, replay_at_other_lengths, large_slow_producer_of_q]
     );
     tests!(suite, PATHS, [replay_with_other_sequences]);
+    tests!(suite, GPU_PATHS, [sequences_written_by_the_previous_kernel]);
     tests!(suite, PATHS, [queued_calls_share_a_workspace, threads_with_their_own_streams]);
     tests!(suite, GPU_PATHS, Need::SecondGpu, [device_that_is_not_current]);
     tests!(suite, HOST, [cpu_work_cannot_be_captured]);
@@ -213,5 +214,53 @@ fn cpu_work_cannot_be_captured(target: &Target) -> Outcome {
     // SAFETY: nothing is recorded.
     let graph = unsafe { Graph::capture(&Stream::new(Device::Cpu)?, || Ok(())) };
     target.expect_error(graph, ErrorKind::Unsupported, &["stream:"]);
+    Ok(())
+}
+
+/// Kernels that start early look at the lengths and the table while those still hold another call's.
+fn sequences_written_by_the_previous_kernel(target: &Target) -> Outcome {
+    const CALLS: usize = 8;
+    let (stream, case) = (&target.stream, small_case(target, 0));
+    for lengths in [&[700][..], &[700, 40, 300]] {
+        let source = BatchProblem::new(target, &Batch::new(&case, lengths).paged(Pages::of(16)));
+        let mut staged = StagedBatch::new(stream, &source)?;
+        let Some(expected) = target.check_staged_batch("", &staged) else { continue };
+        let mut workspace = Workspace::new(stream, staged.plan(stream)?.workspace_bytes(), POISON)?;
+        let table = source.table.concat();
+        let arrays = [(vec![3; lengths.len()], vec![0; table.len()]), (source.lengths.clone(), table)];
+        let upload = |(lengths, table): &(Vec<i32>, Vec<i32>)| {
+            Ok([Buffer::from_slice(stream, lengths)?, Buffer::from_slice(stream, table)?])
+        };
+        let arrays = arrays.iter().map(upload).collect::<Outcome<Vec<_>>>()?;
+        let mut results = (0..CALLS).map(|_| Results::new(stream, &source)).collect::<Outcome<Vec<_>>>()?;
+        let record = || {
+            results.iter_mut().zip(arrays.iter().cycle()).enumerate().try_for_each(
+                |(call, (results, arrays))| {
+                    let mut copies: Vec<_> =
+                        arrays.iter().zip([&mut staged.lengths, &mut staged.table]).collect();
+                    copies.rotate_left(call / 2 % 2);
+                    for (from, to) in copies {
+                        let words = Layout::packed(Format::F32, [1, 1, 1, from.len() / 4]);
+                        turbo_fattn::convert(
+                            stream,
+                            Tensor::new(from, words),
+                            TensorMut::new(to, words),
+                            None,
+                        )?;
+                    }
+                    staged.launch(stream, results, &mut workspace)
+                },
+            )
+        };
+        // SAFETY: only operators are recorded, and their buffers outlive the graph.
+        unsafe { Graph::capture(stream, record) }?.launch()?;
+        for (call, results) in results.iter().enumerate().skip(1).step_by(2) {
+            let is_same = results.download()? == expected;
+            target.expect(
+                is_same,
+                format_args!("call {call} over {} has the bits of a lone one", source.batch),
+            );
+        }
+    }
     Ok(())
 }

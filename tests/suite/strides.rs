@@ -11,7 +11,7 @@ pub fn register(suite: &mut Suite) {
         PATHS,
         [query_and_output_formats, query_output_and_mask_strides, cache_offsets, cache_strides]
     );
-    tests!(suite, PATHS, [broadcast_caches, interleaved_caches]);
+    tests!(suite, PATHS, [broadcast_caches, interleaved_caches, many_heads_one_after_another]);
     tests!(suite, GPU_PATHS, [unaligned_plain_caches_are_refused]);
 }
 
@@ -138,6 +138,19 @@ fn unaligned_plain_caches_are_refused(target: &Target) -> Outcome {
             for case in [Case { k_place: place, ..base.clone() }, Case { v_place: place, ..base }] {
                 target.note(&case, target.check_refusal(&target.problem(&case)));
             }
+        }
+    }
+    Ok(())
+}
+
+/// A block then copies each head's rows on their own, or all at once if a head has just one tile.
+fn many_heads_one_after_another(target: &Target) -> Outcome {
+    let place = Placement { head_major: true, ..Placement::default() };
+    for pair in target.main_pairs() {
+        for (keys, kv_heads, queries) in [(16, 8, 1), (301, 8, 1), (301, 6, 3), (2050, 12, 1)] {
+            let case = Case { keys, kv_heads, queries, ..Case::new(pair) };
+            target.check(&Case { k_place: place, v_place: place, ..case.clone() });
+            target.check(&placed(target, case, PLACEMENTS[5], Placement { offset: 3, ..place }));
         }
     }
     Ok(())

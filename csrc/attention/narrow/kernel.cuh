@@ -1,7 +1,6 @@
 // Attention on tensor cores for a few queries, read straight from the cache's bytes.
 #pragma once
 
-#include "attention/faults.cuh"
 #include "attention/narrow/results.cuh"
 #include "attention/narrow/ring.cuh"
 #include "attention/schedule.cuh"
@@ -43,11 +42,11 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
   // Q goes first, and only one tile a team follows it, since loads wait behind those queued before them.
   stager.load();
   const FaultCheck<kTileKeys> faults(attention, work);
-  if (guesses) work.settle(attention, kTileKeys), schedule.count_turns();
+  if (guesses && work.settle(attention, kTileKeys)) schedule.count_turns();
   ring.start();
   const bool saw_hidden = schedule.summarise();
   stager.finish(QueryStore<Keys>{params});
-  if (uniform(__syncthreads_or(saw_hidden))) schedule.drop_hidden(role.member == 0);
+  const float starting_sum = schedule.conclude(saw_hidden, faults, role.member == 0);
   const QueryFragments<kKeyDim, kTiles, kHoldsQueries> queries(params, work, role);
   if (params.queries_in_ring) {
     Ring::hand_over();
@@ -59,7 +58,7 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
     ring.fill(slot, slot < tiles, [&] { return schedule[slot].first_key; });
   }
 
-  Accumulator<Values, kTiles> accumulator(faults.starting_sum());
+  Accumulator<Values, kTiles> accumulator(starting_sum);
   uint32_t masked_tiles = 0;
   for (int index = 0; index < tiles; ++index, masked_tiles >>= 1) {
     if (index % 32 == 0) masked_tiles = __ballot_sync(kAllLanes, schedule[index + lane_index()].needs_mask);

@@ -33,11 +33,11 @@ class RingBase {
     return mine;
   }
   DEVICE CopyPattern* patterns() const { return shared_at<CopyPattern>(params_.copy_table); }
-  DEVICE Segment segment(const CopyPattern pattern, int slot, int first_key, bool guesses = false) const {
+  DEVICE Segment segment(const CopyPattern pattern, int slot, int first_key) const {
     const Pages pages = work_.pages(params_.attention);
     const int key = first_key + pattern.token;
-    return pattern.segment(slot_offset(slot), guesses ? pages.guess(key) : pages.of(key),
-                           first_key & params_.attention.k.page_mask, min(kTileKeys, work_.keys - first_key));
+    return pattern.segment(slot_offset(slot), pages.of(key), first_key & params_.attention.k.page_mask,
+                           min(kTileKeys, work_.keys - first_key));
   }
   DEVICE void step() {
     if (++slot_ == params_.slots) slot_ = 0, parity_ ^= 1;
@@ -76,7 +76,7 @@ class Ring : public RingBase {
     for (int turn = role_.member; turn < params_.early_tiles; turn += params_.team_warps.value) {
       const int tile = role_.team + turn * params_.lists.teams.value;
       if (tile >= work_.tiles) return;
-      const Segment mine = segment(pattern, 0, work_.first_key_of(tile), true);
+      const Segment mine = segment(pattern, 0, work_.first_key_of(tile));
       if (mine.bytes) prefetch_bulk(mine.source, mine.bytes);
       if (turn == 0) first_ = mine;
     }
@@ -190,9 +190,12 @@ class Ring : public RingBase {
  private:
   DEVICE void copy_side(bool values, int slot, int first_key) const {
     const int thread = 32 * role_.member + lane_index();
-    const bool whole = source(values).side.copies == 1;
-    const int sharers = params_.team_warps.value * (whole ? 32 : 32 / kTileKeys);
-    const int copy = whole ? 0 : divide(thread / (32 / kTileKeys), params_.team_warps);
+    const CopyUnit unit = source(values).side.unit;
+    int sharers = 32 * params_.team_warps.value, copy = 0;
+    if (unit == kCopyToken)
+      sharers /= kTileKeys, copy = divide(thread / (32 / kTileKeys), params_.team_warps);
+    if (unit == kCopyHead)
+      sharers = 32 * params_.column_groups.value, copy = divide(role_.member, params_.column_groups);
     segment(patterns()[values * kTileKeys + copy], slot, first_key)
         .copy_share(thread - copy * sharers, sharers);
   }

@@ -70,7 +70,7 @@ class TileFiller {
     if (filler_ < 0 || work_.tiles == 0) return;
     if (filler_ < kGroupWarps && is_plain(tensor(false).format)) {
       const RingCursor<Keys> first{params_};
-      copy_boxes(first, {work_.first_key}, first.full());
+      copy_boxes(first, {work_.first_key}, locate_boxes({work_.first_key}), first.full());
     } else if (filler_ < kGroupWarps && kMayDecode) {
       stage({work_.first_key}, 0);
     }
@@ -187,23 +187,31 @@ class TileFiller {
             (rows.page_mask >= kTileKeys - 1 && is_aligned(params_.sides[values].packed.end, 16)));
   }
 
-  // A box is the warp's rows, or a page if that is shorter. Each has a lane.
-  DEVICE void copy_boxes(const RingCursor<Keys>& cursor, Item item, int barrier) const {
+  // A box is the warp's rows, or a page if that is shorter. Lane i finds the batch entry of row i.
+  DEVICE int locate_boxes(Item item) const {
     const RowTensor& rows = tensor(item.values());
-    const int row = lane_index() * ((rows.page_mask & (kRows - 1)) + 1),
-              key = item.first_key() + first_row() + row;
-    const int batch = work_.pages(params_.attention).batch_entry(rows, key);
+    // An axis that is broadcast has one entry in the map.
+    return rows.batch_stride ? work_.pages(params_.attention)
+                                   .batch_entry(rows, item.first_key() + first_row() + lane_index())
+                             : 0;
+  }
+
+  DEVICE void copy_boxes(const RingCursor<Keys>& cursor, Item item, int batch_entries, int barrier) const {
+    const RowTensor& rows = tensor(item.values());
     if (lane_index() == 0) {
       arrive_expecting(barrier, Keys::kBytes / kGroupWarps);
     } else {
       arrive(barrier);
     }
-    if (row < kRows) {
+#pragma unroll 1
+    for (int row = 0; row < kRows; row += (rows.page_mask & (kRows - 1)) + 1) {
+      const int batch = __shfl_sync(kAllLanes, batch_entries, row), place = first_row() + row;
       UNROLL for (int panel = 0; panel < Keys::kPanels; ++panel) {
-        // An axis that is broadcast has one entry in the map.
-        copy_box(cursor.tile() + panel * Keys::kPanelBytes + (first_row() + row) * kPanelRowBytes,
-                 &params_.sides[item.values()].map, panel * kPanelValues, key & rows.page_mask,
-                 rows.head_stride ? work_.first_head : 0, rows.batch_stride ? batch : 0, barrier);
+        if (lane_index() > 0) continue;
+        copy_box(cursor.tile() + panel * Keys::kPanelBytes + place * kPanelRowBytes,
+                 &params_.sides[item.values()].map, panel * kPanelValues,
+                 (item.first_key() + place) & rows.page_mask, rows.head_stride ? work_.first_head : 0, batch,
+                 barrier);
       }
     }
     __syncwarp();
@@ -211,6 +219,8 @@ class TileFiller {
 
   DEVICE void fill(const RingCursor<Keys>& cursor, Item item, int packed_slot, bool started) {
     const PackedSide side = decodes() ? packed_sides()[item.values()] : PackedSide{kF16};
+    int batch_entries = is_plain(side.format) ? locate_boxes(item) : 0;
+    pin(batch_entries);
     // The first tile may have come and gone already, which would look like a slot in use.
     if (!started) await_phase(cursor.empty(), cursor.parity ^ 1);
     if (!is_plain(side.format)) {
@@ -226,7 +236,7 @@ class TileFiller {
       __syncwarp();
     } else {
       const int barrier = item.checks() ? landed() : cursor.full();
-      if (!started) copy_boxes(cursor, item, barrier);
+      if (!started) copy_boxes(cursor, item, batch_entries, barrier);
       if (!item.checks()) return;
       await_phase(barrier, landed_parity_);
       landed_parity_ ^= 1;

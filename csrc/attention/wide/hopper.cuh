@@ -5,7 +5,6 @@
 // that one's softmax hides behind the other's products.
 #pragma once
 
-#include "attention/faults.cuh"
 #include "attention/wide/rows.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -168,9 +167,8 @@ __global__ void __launch_bounds__(32 * kHopperWarps, 1)
   const bool saw_hidden = attention.mask.data && schedule.summarise();
   stager.finish(typename Group::Queries{params});
   fence_before_async_access();
-  if (uniform(__syncthreads_or(saw_hidden))) schedule.drop_hidden(warp == 0);
+  const float starting_sum = schedule.conclude(saw_hidden, faults, warp == 0);
 
-  const float starting_sum = faults.starting_sum();
   const int tiles = uniform(schedule.size());
   if (warp >= params.row_warps) {
     give_up_registers<3 * kEvenRegisters - 2 * kRowRegisters>();

@@ -4,7 +4,6 @@
 // scored, and the next K while V is summed.
 #pragma once
 
-#include "attention/faults.cuh"
 #include "attention/schedule.cuh"
 #include "attention/wide/rows.cuh"
 
@@ -13,26 +12,30 @@ namespace turbo_fattn {
 // Copies a warp's `rows` rows of a tile, kBatch at a time. More than 4 must all be keys of one page.
 // Keys and values past the tensor's ends are zero.
 template <class Rows, int kBatch>
-DEVICE void copy_batches(int tile, const RowTensor& tensor, const BlockWork& work, const Pages& pages, int first_key,
-                         int first_row, int rows) {
-  const int value = lane_index() % 8 * 8;
+DEVICE void copy_batches(int tile, const RowTensor& tensor, const BlockWork& work, const Pages& pages,
+                         int first_key, int first_row, int rows) {
+  // Hoisted out of the key loop, the addresses would hold too many registers.
+  int lane = lane_index();
+  pin(lane);
+  const int value = lane % 8 * 8;
 #pragma unroll 1
   for (int done = 0; done < rows; done += kBatch) {
-    const int row = first_row + done + lane_index() / 8, destination = tile + Rows::offset(row, value);
+    const int row = first_row + done + lane / 8, destination = tile + Rows::offset(row, value);
     const char* source = pages.row(tensor, first_key + row, work.first_head) + 2 * value;
     const bool is_key = kBatch > 4 || first_key + row < work.keys;
     UNROLL for (int later = 0; later < kBatch; later += 4, source += 4 * tensor.token_stride) {
       UNROLL for (int panel = 0; panel < Rows::kPanels; ++panel) {
-        copy_async_or_zero((destination ^ later % 8 * 16) + later * kPanelRowBytes + panel * Rows::kPanelBytes,
-                           source + panel * kPanelRowBytes, is_key && value + panel * kPanelValues < tensor.dim);
+        copy_async_or_zero(
+            (destination ^ later % 8 * 16) + later * kPanelRowBytes + panel * Rows::kPanelBytes,
+            source + panel * kPanelRowBytes, is_key && value + panel * kPanelValues < tensor.dim);
       }
     }
   }
 }
 
 template <class Rows, int kBatch>
-DEVICE void copy_rows(int tile, const RowTensor& tensor, const BlockWork& work, const Pages& pages, int first_key,
-                      int first_row, int rows) {
+DEVICE void copy_rows(int tile, const RowTensor& tensor, const BlockWork& work, const Pages& pages,
+                      int first_key, int first_row, int rows) {
   const bool is_regular =
       rows >= kBatch && uint32_t(tensor.page_mask) >= kBatch - 1 && first_key + first_row + rows <= work.keys;
   if (__builtin_expect(is_regular, true)) {
@@ -92,9 +95,8 @@ __global__ void __maxnreg__(255) attend_portable(const __grid_constant__ WidePar
   const bool saw_hidden = schedule.summarise();
   const Queries queries{params};
   stager.finish(queries);
-  if (uniform(__syncthreads_or(saw_hidden))) schedule.drop_hidden(warp == 0);
+  const float starting_sum = schedule.conclude(saw_hidden, faults, warp == 0);
 
-  const float starting_sum = faults.starting_sum();
   const auto rows_at = [&](int group) {
     return Rows(params, work, first_row + 16 * (group % kGroups), params.sides[0].unit, starting_sum);
   };

@@ -1,6 +1,6 @@
 //! Chooses the block layout of the narrow kernel. The constants come from `sweep --layouts`.
 
-use super::{Block, Request, heads_are_adjacent, most_warps, shapes_for};
+use super::{Block, Request, heads_can_share, most_warps, shapes_for};
 use crate::MmaLayout;
 use crate::spec::kernels::{TILE_COLUMNS, TILE_KEYS};
 
@@ -39,7 +39,7 @@ pub(super) fn choose(request: &Request<'_>) -> Option<Block> {
         // With one round to go, copies hardly matter, and fewer heads leave fewer splits to merge.
         most_heads = most_heads.min(2);
     }
-    most_heads = if heads_are_adjacent(problem) { most_heads.min(k.heads()) } else { 1 };
+    most_heads = if heads_can_share(problem) { most_heads.min(k.heads()) } else { 1 };
 
     (1..=warps).rev().find_map(|warps| {
         let column_groups = groups.div_ceil(groups.div_ceil(warps));

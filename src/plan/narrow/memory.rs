@@ -8,7 +8,7 @@
 
 use super::Request;
 use crate::ops::CheckedAttention;
-use crate::plan::shared_memory::{Arena, Side, TileLists};
+use crate::plan::shared_memory::{Arena, CopyUnit, Side, TileLists};
 use crate::spec::kernels::{COPY_TABLE_BYTES, NarrowShape, TILE_COLUMNS};
 use crate::{Format, MmaLayout};
 
@@ -58,11 +58,11 @@ impl SharedMemory {
         let problem = request.problem;
         let (key, value) = (problem.k.layout, problem.v.layout);
         let heads = layout.heads.min(key.heads());
-        let k = Side::new(&problem.k, heads, 0, true);
+        let k = Side::new(&problem.k, heads, 0);
         let v = if values_are_in_keys(problem) {
-            Side { copies: 0, bytes: 0, ..k }
+            Side { unit: CopyUnit::Nothing, bytes: 0, ..k }
         } else {
-            Side::new(&problem.v, heads, k.bytes, true)
+            Side::new(&problem.v, heads, k.bytes)
         };
         let slot_bytes = k.bytes + v.bytes;
         let warps = layout.heads * layout.column_groups * layout.teams;

@@ -92,9 +92,8 @@ fn most_warps(shape: NarrowShape) -> usize {
     4 * (512 / shape.registers.next_multiple_of(8)).min(4)
 }
 
-/// Heads of one block are copied together, so they must be close to each other in a token's row.
-fn heads_are_adjacent(problem: &CheckedAttention) -> bool {
-    [problem.k.layout, problem.v.layout].iter().all(|side| side.strides[2] <= 2 * side.row_bytes())
+fn heads_can_share(problem: &CheckedAttention) -> bool {
+    [&problem.k, &problem.v].into_iter().all(shared_memory::heads_can_share)
 }
 
 fn forced_block(request: &Request<'_>, layout: MmaLayout) -> Result<Block> {
@@ -107,7 +106,7 @@ fn forced_block(request: &Request<'_>, layout: MmaLayout) -> Result<Block> {
     let warps = column_groups.saturating_mul(heads).saturating_mul(teams);
     let shape = shapes_for(request.problem)
         .find(|&(_, shape)| shape.column_tiles == column_tiles && warps <= most_warps(shape))
-        .filter(|_| heads == 1 || heads_are_adjacent(request.problem));
+        .filter(|_| heads == 1 || heads_can_share(request.problem));
     match shape.and_then(|(shape, _)| Block::new(request, shape, layout)) {
         Some(block) => Ok(block),
         None => request.refuse(format_args!("{layout:?} does not fit its heads, registers or shared memory")),

@@ -52,7 +52,7 @@ impl WideMemory {
         let WideLayout { row_warps, slots, packed_slots } = layout;
         let views = [&problem.k, &problem.v];
         let formats = views.map(|view| if packed_slots > 0 { view.layout.format } else { Format::F16 });
-        let sides = views.map(|view| Side::new(view, 1, 0, false));
+        let sides = views.map(|view| Side::by_tokens(view, 1, 0));
         let packed_bytes =
             (0..2).map(|side| if formats[side].is_plain() { 0 } else { sides[side].bytes }).max();
         let packed_bytes = packed_bytes.unwrap_or(0);

@@ -125,7 +125,7 @@ pub(super) fn plan(request: &Request<'_>, in_slabs: bool) -> Result<Pass> {
 /// Best first.
 fn layouts(shape: WideShape, columns: usize, decodes: bool) -> impl Iterator<Item = WideLayout> {
     let (row_warps, rings): (&[usize], &[(usize, usize)]) = match (shape.hopper, decodes) {
-        (true, true) => (&[8, 4], &[(4, 3), (4, 2), (3, 3), (3, 2)]),
+        (true, true) => (&[8, 4], &[(4, 3), (4, 2), (3, 3), (3, 2), (3, 1)]),
         (true, false) => (&[8, 4], &[(5, 0), (4, 0)]),
         (false, _) => (&[4, 8, 2], &[(2, 0)]),
     };

@@ -20,8 +20,8 @@ const UNWRITTEN: f32 = 96.0;
 pub struct StagedBatch<'a> {
     source: &'a BatchProblem,
     pub staged: Staged<'a>,
-    lengths: Buffer,
-    table: Buffer,
+    pub lengths: Buffer,
+    pub table: Buffer,
     starts: Buffer,
 }
 
