@@ -67,6 +67,8 @@ typedef struct {
   int32_t entries, first_entry;
   /** Its entries for all the runs of a batch entry. */
   uint32_t batch_partials;
+  /** The query rows that the merge kernel takes, and the warps that share each. */
+  int32_t merge_rows, merge_warps;
   /** A block's index counts head blocks first, then column blocks, splits and batch entries. */
   Divisor column_blocks, head_blocks;
   float scale, softcap;

@@ -12,7 +12,7 @@ class FaultCheck {
  public:
   // Starts this thread's first load, so the previous kernel must have ended.
   DEVICE FaultCheck(const AttentionParams& params, const BlockWork& work) : params_(params), work_(work) {
-    if (params.sequences.pages) first_page_ = *work.pages(params).entry(key_of(first_index()) & INT32_MAX);
+    if (params.sequences.pages) first_page_ = *work.pages(params).entry(key_of(first_index()));
   }
 
   // Whether this thread's share has one.

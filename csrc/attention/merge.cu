@@ -1,4 +1,4 @@
-// Merges the splits of an attention call. A block takes one run of one column, and a warp a range of splits.
+// Merges the splits of an attention call. A warp takes a range of the splits of one run of one column.
 #include "attention/epilogue.cuh"
 #include "ptx/async.cuh"
 
@@ -33,14 +33,18 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
   allow_next_kernel();
 
   // The main kernel let this one start only after its own wait, so the lengths and the list are final.
-  Column column = {static_cast<int>(blockIdx.x)};
+  // Either the block's warps share a column, or each has its own.
+  const int warps = params.merge_warps, warp = warps > 1 ? warp_index() : 0, lane = lane_index();
+  const int index = warps > 1 ? blockIdx.x : blockIdx.x * warp_count() + warp_index();
+  if (index >= params.merge_rows) return;
+  Column column = {index};
   Sequence sequence;
   if (params.items) {
     column.index = take_coordinate(column.batch, params.group);
     column.kv_head = take_coordinate(column.batch, params.kv_heads);
     const WorkItem item = params.items[column.batch];
-    // One block must outlast the main kernel, since the next waits only for this one.
-    if (item.columns == 0) return blockIdx.x == 0 ? await_previous_kernel() : void();
+    // One warp must outlast the main kernel, since the next waits only for this one.
+    if (item.columns == 0) return index == 0 ? await_previous_kernel() : void();
     column.batch = item.batch, column.index += item.first_column;
     sequence.take(item);
   } else {
@@ -48,7 +52,6 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
     column.kv_head = take_coordinate(column.batch, params.kv_heads);
     sequence.take(params, column.batch, read_length(params.sequences, column.batch));
   }
-  const int warp = warp_index(), warps = warp_count(), lane = lane_index();
   const int share = (sequence.entries + warps - 1) / warps, first = blockIdx.y * kRun + 4 * lane;
   int count = min(share, sequence.entries - warp * share);
   RunPartials<kStored> partials(params, sequence, column, first, warp * share);

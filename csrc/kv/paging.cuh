@@ -22,7 +22,7 @@ struct Pages {
 
   DEVICE const int32_t* entry(int key) const {
     return tables.pages + uint32_t(batch) * uint64_t(tables.table_width) +
-           (min(key, tables.launch_keys - 1) >> tables.page_shift);
+           (min(uint32_t(key), tables.launch_keys - 1u) >> tables.page_shift);
   }
 
   // Zero without a table.

@@ -77,9 +77,15 @@ impl Launcher<'_> {
             params.items = pointer(listing::addresses(listing, self.scratch)[1]);
         }
         let kernel = if self.pass.kernel == Kernel::Vec { &kernels::MERGE_F32 } else { &kernels::MERGE_F16 };
-        let warps = if params.entries as usize <= MERGE_BATCH { 1 } else { MERGE_WARPS };
-        let launch =
-            Launch { blocks: [rows, part.value_runs()], warps, shared_bytes: 0, awaits_previous: true };
+        let is_shared = params.entries as usize > MERGE_BATCH;
+        (params.merge_rows, params.merge_warps) =
+            (rows as i32, if is_shared { MERGE_WARPS as i32 } else { 1 });
+        // Few rows finish soonest on many multiprocessors, but thousands of blocks take long to start.
+        let block_rows =
+            if is_shared { 1 } else { (rows / self.queue.gpu.multiprocessors / 2).clamp(1, MERGE_WARPS) };
+        let (blocks, warps) =
+            ([rows.div_ceil(block_rows), part.value_runs()], block_rows * params.merge_warps as usize);
+        let launch = Launch { blocks, warps, shared_bytes: 0, awaits_previous: true };
         // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
         if rows > 0 { unsafe { kernel.launch(self.queue, launch, &params) } } else { Ok(()) }
     }
@@ -127,6 +133,8 @@ impl Launcher<'_> {
             earlier_heads: part.earlier_heads as i32,
             entries: entries as i32,
             first_entry: 0,
+            merge_rows: 0,
+            merge_warps: 0,
             batch_partials: (part.columns() * kv_heads * part.value_runs() * entries) as u32,
             slope_step: -part.max_bias / (2 * part.slope_heads) as f32,
             first_position: part.first_position as i32,

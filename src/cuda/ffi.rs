@@ -121,6 +121,10 @@ pub struct AttentionParams {
     pub first_entry: i32,
     #[doc = " Its entries for all the runs of a batch entry."]
     pub batch_partials: u32,
+    #[doc = " The query rows that the merge kernel takes, and the warps that share each."]
+    pub merge_rows: i32,
+    #[doc = " The query rows that the merge kernel takes, and the warps that share each."]
+    pub merge_warps: i32,
     #[doc = " A block's index counts head blocks first, then column blocks, splits and batch entries."]
     pub column_blocks: Divisor,
     #[doc = " A block's index counts head blocks first, then column blocks, splits and batch entries."]

@@ -57,7 +57,9 @@ impl Listing {
         };
         let partial_columns = cut.partial_rows / heads;
         let can_split = partial_columns / (2 * group);
-        let spare = (LIST_WAVES * pace.resident_blocks).div_ceil(heads.div_ceil(grid.block_heads));
+        // Blocks past the list's end take time too. With many sequences, fewer splits are needed.
+        let wave = pace.resident_blocks.div_ceil(heads.div_ceil(grid.block_heads));
+        let spare = (LIST_WAVES * wave).saturating_sub(all_blocks / 2).max(wave);
         let is_chosen = request.forced_splits.is_none() && can_split > 0;
         request.is_listed().then_some(Self {
             queries,

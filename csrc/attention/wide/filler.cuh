@@ -70,9 +70,9 @@ class TileFiller {
     if (filler_ < 0 || work_.tiles == 0) return;
     if (filler_ < kGroupWarps && is_plain(tensor(false).format)) {
       const RingCursor<Keys> first{params_};
-      copy_boxes(first, {work_.first_key}, locate_boxes({work_.first_key}), first.full());
+      copy_boxes(first, locate(work_.first_key), first.full());
     } else if (filler_ < kGroupWarps && kMayDecode) {
-      stage({work_.first_key}, 0);
+      stage(locate(work_.first_key), 0);
     }
   }
 
@@ -83,7 +83,7 @@ class TileFiller {
       const int item = group + max(turn, 0) * groups;
       const bool values = item == 2 * tiles - 1 || (item > 0 && item % 2 == 0);
       const auto [first_key, masked] = schedule[values ? (item - 1) / 2 : (item + 1) / 2];
-      return Item{first_key | values | (values && masked) << 1};
+      return locate(first_key | values | (values && masked) << 1);
     };
     RingCursor<Keys> cursor{params_, group};
     // Packed rows are fetched some turns before they are decoded.
@@ -96,24 +96,27 @@ class TileFiller {
         fetched = item_of(turn + lane_index()), filled = item_of(turn + lane_index() - lead);
       if (decodes()) {
         __syncwarp();
-        if (turn < turns && turn + group > 0) stage(fetched.of_lane(turn), packed_slot);
+        if (turn < turns && turn + group > 0) stage(of_lane(fetched, turn), packed_slot);
         commit_copies();
         if (++packed_slot == params_.packed_slots) packed_slot = 0;
         if (turn < lead) continue;
         await_copies(lead);
         __syncwarp();
       }
-      fill(cursor, filled.of_lane(turn), packed_slot, turn == lead && group == 0);
+      fill(cursor, of_lane(filled, turn), packed_slot, turn == lead && group == 0);
       cursor.advance(groups);
     }
   }
 
  private:
+  static constexpr int kRows = kKeys / kGroupWarps, kPackedGroups = kRows / kTileKeys;
+
   // A tile's first key, and in its low bits whether it is V's and whether its rows must be made finite.
   struct Item {
     int bits;
+    // The page of the first of each 16 of this warp's rows. A look at the table in every turn is too slow.
+    uint32_t pages[kPackedGroups];
 
-    DEVICE Item of_lane(int lane) const { return {__shfl_sync(kAllLanes, bits, lane)}; }
     DEVICE int first_key() const { return bits & ~3; }
     DEVICE bool values() const { return bits & 1; }
     DEVICE bool checks() const { return bits & 2; }
@@ -124,8 +127,25 @@ class TileFiller {
     int format, dim, start, pitch, table;
   };
 
-  static constexpr int kRows = kKeys / kGroupWarps, kPackedGroups = kRows / kTileKeys;
   static constexpr bool kMayDecode = kKey == kF16;
+
+  DEVICE Item locate(int bits) const {
+    Item item{bits};
+    UNROLL for (int group = 0; group < kPackedGroups; ++group) {
+      item.pages[group] =
+          work_.pages(params_.attention).of(item.first_key() + first_row() + group * kTileKeys);
+    }
+    return item;
+  }
+
+  DEVICE Item of_lane(const Item& items, int lane) const {
+    Item item{__shfl_sync(kAllLanes, items.bits, lane)};
+    if (params_.attention.sequences.pages) {
+      UNROLL for (int group = 0; group < kPackedGroups; ++group) item.pages[group] =
+          __shfl_sync(kAllLanes, items.pages[group], lane);
+    }
+    return item;
+  }
 
   static DEVICE bool is_plain(int format) { return format == kF16 || format == kBf16; }
   DEVICE bool decodes() const { return kMayDecode && params_.packed_slots > 0; }
@@ -147,14 +167,14 @@ class TileFiller {
   DEVICE void stage(Item item, int slot) const {
     const CopyPattern* side_patterns = patterns() + item.values() * kTileKeys;
     const int pitch = packed_sides()[item.values()].pitch, first_key = item.first_key() + first_row();
-    const Pages pages = work_.pages(params_.attention);
     const int page_mask = params_.attention.k.page_mask;
     if (item.first_key() + kKeys >= regular_keys_) {
 #pragma unroll 1
       for (int group = 0; group < (pitch ? kPackedGroups : 0); ++group) {
         const int key = first_key + group * kTileKeys, keys = min(kTileKeys, work_.keys - key);
         side_patterns[lane_index() / 2]
-            .segment(packed_at(slot, group), pages.of(key + lane_index() / 2), key & page_mask, keys)
+            .segment(packed_at(slot, group), work_.pages(params_.attention).of(key + lane_index() / 2),
+                     key & page_mask, keys)
             .copy_share(lane_index() % 2, 2);
       }
       return;
@@ -164,7 +184,7 @@ class TileFiller {
     const char* sources[kPackedGroups];
     UNROLL for (int group = 0; group < kPackedGroups; ++group) {
       const int key = first_key + group * kTileKeys;
-      sources[group] = pattern.source_in(pages.of(key), key & page_mask);
+      sources[group] = pattern.source_in(item.pages[group], key & page_mask);
     }
     const int destination = packed_at(slot, 0) + pattern.destination;
 #pragma unroll 1
@@ -187,40 +207,37 @@ class TileFiller {
             (rows.page_mask >= kTileKeys - 1 && is_aligned(params_.sides[values].packed.end, 16)));
   }
 
-  // A box is the warp's rows, or a page if that is shorter. Lane i finds the batch entry of row i.
-  DEVICE int locate_boxes(Item item) const {
+  // A box is the warp's rows, or a page if that is shorter.
+  DEVICE void copy_boxes(const RingCursor<Keys>& cursor, Item item, int barrier) const {
     const RowTensor& rows = tensor(item.values());
-    // An axis that is broadcast has one entry in the map.
-    return rows.batch_stride ? work_.pages(params_.attention)
-                                   .batch_entry(rows, item.first_key() + first_row() + lane_index())
-                             : 0;
-  }
-
-  DEVICE void copy_boxes(const RingCursor<Keys>& cursor, Item item, int batch_entries, int barrier) const {
-    const RowTensor& rows = tensor(item.values());
+    const int box_rows = (rows.page_mask & (kRows - 1)) + 1, first_key = item.first_key() + first_row();
+    const auto copy = [&](int row, int batch_entry) {
+      UNROLL for (int panel = 0; panel < Keys::kPanels; ++panel) {
+        // An axis that is broadcast has one entry in the map.
+        copy_box(cursor.tile() + panel * Keys::kPanelBytes + (first_row() + row) * kPanelRowBytes,
+                 &params_.sides[item.values()].map, panel * kPanelValues, (first_key + row) & rows.page_mask,
+                 rows.head_stride ? work_.first_head : 0, rows.batch_stride ? batch_entry : 0, barrier);
+      }
+    };
     if (lane_index() == 0) {
       arrive_expecting(barrier, Keys::kBytes / kGroupWarps);
+      UNROLL for (int row = 0; row < kRows; row += kTileKeys) {
+        if (box_rows >= kTileKeys && (row == 0 || box_rows == kTileKeys)) {
+          copy(row, is_pool(rows) ? item.pages[row / kTileKeys] : work_.batch);
+        }
+      }
     } else {
       arrive(barrier);
     }
-#pragma unroll 1
-    for (int row = 0; row < kRows; row += (rows.page_mask & (kRows - 1)) + 1) {
-      const int batch = __shfl_sync(kAllLanes, batch_entries, row), place = first_row() + row;
-      UNROLL for (int panel = 0; panel < Keys::kPanels; ++panel) {
-        if (lane_index() > 0) continue;
-        copy_box(cursor.tile() + panel * Keys::kPanelBytes + place * kPanelRowBytes,
-                 &params_.sides[item.values()].map, panel * kPanelValues,
-                 (item.first_key() + place) & rows.page_mask, rows.head_stride ? work_.first_head : 0, batch,
-                 barrier);
-      }
+    if (__builtin_expect(box_rows < kTileKeys, false)) {
+      const int row = lane_index() * box_rows;
+      if (row < kRows) copy(row, work_.pages(params_.attention).of(first_key + row));
     }
     __syncwarp();
   }
 
   DEVICE void fill(const RingCursor<Keys>& cursor, Item item, int packed_slot, bool started) {
     const PackedSide side = decodes() ? packed_sides()[item.values()] : PackedSide{kF16};
-    int batch_entries = is_plain(side.format) ? locate_boxes(item) : 0;
-    pin(batch_entries);
     // The first tile may have come and gone already, which would look like a slot in use.
     if (!started) await_phase(cursor.empty(), cursor.parity ^ 1);
     if (!is_plain(side.format)) {
@@ -236,7 +253,7 @@ class TileFiller {
       __syncwarp();
     } else {
       const int barrier = item.checks() ? landed() : cursor.full();
-      if (!started) copy_boxes(cursor, item, batch_entries, barrier);
+      if (!started) copy_boxes(cursor, item, barrier);
       if (!item.checks()) return;
       await_phase(barrier, landed_parity_);
       landed_parity_ ^= 1;
