@@ -179,6 +179,8 @@ typedef struct {
   TileLists lists;
   /** Warps that hold query rows. On Hopper, the others fill the tiles. */
   int32_t row_warps;
+  /** Blocks of the Hopper kernel that run at once. */
+  int32_t wave_blocks;
   /** Tiles that shared memory holds; those that each filling warp stages, and the bytes of 16 such rows. */
   int32_t slots, packed_slots, packed_bytes;
   /** Byte offsets in shared memory. */
@@ -273,6 +275,10 @@ const void* turbo_fattn_copy_kernel(void);
 const void* turbo_fattn_read_kernel(void);
 
 const char* turbo_fattn_error_text(int32_t error);
+
+/** Of CUDA, as 1000 x major + 10 x minor. The driver's is zero if there is none. */
+int32_t turbo_fattn_driver_version(void);
+int32_t turbo_fattn_runtime_version(void);
 
 /* The rest return a cudaError_t, and act on the current device. */
 int32_t turbo_fattn_device_count(int32_t* count);

@@ -28,6 +28,13 @@ const char* turbo_fattn_error_text(int32_t error) {
   return cudaGetErrorString(static_cast<cudaError_t>(error));
 }
 
+int32_t turbo_fattn_driver_version() {
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  return version;
+}
+int32_t turbo_fattn_runtime_version() { return CUDART_VERSION; }
+
 int32_t turbo_fattn_device_count(int32_t* count) { return cudaGetDeviceCount(count); }
 int32_t turbo_fattn_get_device(int32_t* ordinal) { return cudaGetDevice(ordinal); }
 int32_t turbo_fattn_set_device(int32_t ordinal) { return cudaSetDevice(ordinal); }

@@ -190,8 +190,8 @@ typedef struct tfa_sequences {
   // has room for.
   int64_t most_keys;
   // Optional: [count, table_width]. It makes K and V pools of shape [pages, page size, kv heads, dim], and
-  // key j of sequence s is in page page_table[s][j / page size]. Entries that no query sees may hold
-  // anything.
+  // key j of sequence s is in page page_table[s][j / page size]. Entries past a length, or wholly before
+  // the window, may hold anything.
   struct tfa_memory page_table;
   // Entries in a row of `page_table`. For a plan, it alone makes the call paged.
   int64_t table_width;

@@ -148,6 +148,9 @@ static inline const char* tfa_ggml_impl_set_rows(tfa_append_params* to, const st
   if (indices->type != GGML_TYPE_I32 && indices->type != GGML_TYPE_I64)
     return "the indices are not i32 or i64";
   if (indices->nb[0] != ggml_type_size(indices->type)) return "the indices are not adjacent";
+  const struct ggml_tensor* source = node->src[0];
+  if ((source->view_src ? source->view_src : source) == node->view_src)
+    return "the source is part of the cache";
   // The host's kernel is the better one for both.
   if (node->ne[0] == 1) return "the rows are single values";
   if (lists * node->ne[3] > most_appends) return "the node would take too many launches";
@@ -215,6 +218,12 @@ static inline int32_t tfa_ggml_prepare(tfa_ggml_call* call, const struct ggml_te
     if (status != TFA_OK) return tfa_ggml_impl_finish(call, status);
     call->attention.device = plan.device;
     call->scratch_bytes = plan.workspace_bytes;
+  } else {
+    // An append of no rows checks all but the memory, and runs nothing.
+    tfa_append_params empty = call->append;
+    empty.k.shape[1] = empty.k_cache.shape[1] = 0;
+    const int32_t status = tfa_append(&empty);
+    if (status != TFA_OK) return tfa_ggml_impl_finish(call, status);
   }
   call->node = node;
   return tfa_ggml_impl_finish(call, TFA_OK);

@@ -27,20 +27,35 @@ pub struct Row {
     pub case: Result<Case>,
 }
 
+/// Its number and its cells.
+type Line = (usize, Vec<String>);
+
 pub struct Table {
     pub columns: Vec<String>,
     pub rows: Vec<Row>,
 }
 
 impl Table {
-    /// Leaves out the columns in `replaced`, so that the sweep's own output can be swept again.
-    pub fn parse(bytes: &[u8], replaced: &[&str]) -> Result<Self> {
-        let mut lines = read_lines(bytes)?.into_iter();
+    /// One table for each header in the text. Leaves out the columns in `replaced`, so that the sweep's own
+    /// output can be swept again.
+    pub fn parse(bytes: &[u8], replaced: &[&str]) -> Result<Vec<Self>> {
         let is_required = |cell: &&String| REQUIRED_COLUMNS.contains(&cell.to_lowercase().as_str());
-        // A title may come before the header.
-        let Some((_, header)) = lines.find(|(_, cells)| cells.iter().filter(is_required).count() > 1) else {
-            bail!("no line has the columns {}, separated by tabs", REQUIRED_COLUMNS.join(" "));
-        };
+        let is_header = |(_, cells): &Line| cells.iter().filter(is_required).count() > 1;
+        let lines = read_lines(bytes)?;
+        // A title may come before the first header.
+        let tables = lines.chunk_by(|_, next| !is_header(next)).filter(|lines| is_header(&lines[0]));
+        let tables: Vec<Self> =
+            tables.map(|lines| Self::new(&lines[0].1, &lines[1..], replaced)).collect::<Result<_>>()?;
+        ensure!(
+            !tables.is_empty(),
+            "no line has the columns {}, separated by tabs",
+            REQUIRED_COLUMNS.join(" ")
+        );
+        ensure!(tables.iter().any(|table| !table.rows.is_empty()), "there are no cases below the header");
+        Ok(tables)
+    }
+
+    fn new(header: &[String], lines: &[Line], replaced: &[&str]) -> Result<Self> {
         let columns: Vec<String> = header.iter().map(|name| name.to_lowercase()).collect();
         for name in REQUIRED_COLUMNS {
             let count = columns.iter().filter(|column| *column == name).count();
@@ -51,39 +66,31 @@ impl Table {
             let cell = |index| cells.get(index).cloned().unwrap_or_default();
             (0..columns.len()).filter(is_kept).map(cell).collect()
         };
-        let rows = lines.filter(|(_, cells)| *cells != header).map(|(line, cells)| {
-            let fields = Fields { columns: &columns, cells: &cells };
+        let rows = lines.iter().map(|(line, cells)| {
+            let fields = Fields { columns: &columns, cells };
             Row {
                 label: REQUIRED_COLUMNS.map(|name| fields.text(name)).join(" "),
                 case: fields.case().with_context(|| format!("line {line}")),
-                cells: kept(&cells),
+                cells: kept(cells),
             }
         });
-        let rows: Vec<Row> = rows.collect();
-        ensure!(!rows.is_empty(), "there are no cases below the header");
-        Ok(Self { columns: kept(&columns), rows })
+        Ok(Self { columns: kept(&columns), rows: rows.collect() })
     }
 }
 
-/// The number and cells of each line that is neither blank nor a comment.
-fn read_lines(bytes: &[u8]) -> Result<Vec<(u64, Vec<String>)>> {
-    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    let mut reader = csv::ReaderBuilder::new()
-        .delimiter(b'\t')
-        .has_headers(false)
-        .flexible(true)
-        .trim(csv::Trim::All)
-        .from_reader(text.as_bytes());
+/// Each line that is neither blank nor a comment. A stray quote spoils only its own.
+fn read_lines(bytes: &[u8]) -> Result<Vec<Line>> {
+    let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n");
+    let mut builder = csv::ReaderBuilder::new();
+    builder.delimiter(b'\t').has_headers(false).trim(csv::Trim::All);
     let mut lines = Vec::new();
-    for record in reader.records() {
-        let record = record?;
+    for (number, line) in (1..).zip(text.split(['\r', '\n'])) {
+        let record =
+            builder.from_reader(line.as_bytes()).into_records().next().transpose()?.unwrap_or_default();
         let mut cells: Vec<String> = record.iter().map(String::from).collect();
         while cells.pop_if(|cell| cell.is_empty()).is_some() {}
         if cells.first().is_some_and(|cell| !cell.starts_with('#')) {
-            // A record's position lies before the blank lines that precede it.
-            let start = record.position().map_or(0, |position| position.byte() as usize);
-            let before = text.len() - text[start..].trim_start_matches(['\r', '\n']).len();
-            lines.push((text[..before].lines().count() as u64 + 1, cells));
+            lines.push((number, cells));
         }
     }
     Ok(lines)

@@ -101,10 +101,11 @@ impl Options {
 
     fn tables(&self, replaced: &[&str]) -> Result<Vec<Table>> {
         if self.files.is_empty() {
-            return Ok(vec![Table::parse(include_bytes!("../cases/decode.tsv"), replaced)?]);
+            return Table::parse(include_bytes!("../cases/decode.tsv"), replaced);
         }
         let read = |file: &PathBuf| Table::parse(&fs::read(file)?, replaced);
-        self.files.iter().map(|file| read(file).with_context(|| file.display().to_string())).collect()
+        let tables = self.files.iter().map(|file| read(file).with_context(|| file.display().to_string()));
+        Ok(tables.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
     }
 }
 
@@ -125,6 +126,7 @@ fn sweep() -> Result<ExitCode> {
 
     let mut output = csv::WriterBuilder::new().delimiter(b'\t').flexible(true).from_writer(io::stdout());
     let (mut summary, mut header) = (Summary::default(), Vec::new());
+    let mut has_result = false;
     for Table { columns, rows } in tables {
         if header != columns {
             header = columns;
@@ -145,7 +147,10 @@ fn sweep() -> Result<ExitCode> {
                 Ok(vec![cells])
             });
             let results = match outcome {
-                Ok(results) => results,
+                Ok(results) => {
+                    has_result = true;
+                    results
+                }
                 // A fault leaves the GPU unusable for the rows that follow.
                 Err(error) if error.downcast_ref().map(Error::kind) == Some(ErrorKind::Cuda) => {
                     return Err(error.context(row.label));
@@ -164,6 +169,7 @@ fn sweep() -> Result<ExitCode> {
         }
     }
     eprint!("{summary}");
+    ensure!(has_result, "every case was refused");
     Ok(if summary.is_accurate() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

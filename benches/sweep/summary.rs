@@ -7,6 +7,7 @@ use crate::workload::Masking;
 
 /// The rate at which the arithmetic of further query tokens is allowed for: 400 TFLOP/s.
 const OPERATIONS_PER_US: f64 = 400e6;
+const MOST_DECODE_QUERIES: usize = 32;
 /// The most that paging may multiply a time by.
 const PAGING_LIMIT: f64 = 1.1;
 
@@ -38,9 +39,11 @@ impl Summary {
         let target = 1.5 * read_us + 6.0 + extra;
         // The peers were timed over the whole cache.
         let peer = |time: Option<f64>| time.filter(|_| masking.visible_fraction.is_none());
+        let is_prompt = case.q.tokens() > MOST_DECODE_QUERIES;
         let limits = [
-            ("1.5 x read + 6 us + extra", Some(target)),
+            ("1.5 x read + 6 us + extra", (!is_prompt).then_some(target)),
             ("fork_us", peer(case.fork_us)),
+            ("half of fork_us", peer(case.fork_us).filter(|_| is_prompt).map(|time| time / 2.0)),
             ("1.1 x sdpa_us", peer(case.sdpa_us).map(|time| 1.1 * time)),
         ];
         let missed: Vec<String> = limits
@@ -48,9 +51,11 @@ impl Summary {
             .filter_map(|(name, limit)| Some(format!("{name} = {:.2}", limit.filter(|&limit| us > limit)?)))
             .collect();
 
-        self.measured += 1;
-        self.on_target += usize::from(us <= target);
-        self.near_read += usize::from(us <= 1.1 * read_us + 4.0 + extra);
+        if !is_prompt {
+            self.measured += 1;
+            self.on_target += usize::from(us <= target);
+            self.near_read += usize::from(us <= 1.1 * read_us + 4.0 + extra);
+        }
         if !missed.is_empty() {
             self.slow.push(format!("{label}: {us:.2} us misses {}", missed.join(" and ")));
         }
@@ -89,8 +94,8 @@ impl fmt::Display for Summary {
         }
         let Self { measured, on_target, near_read, compared, .. } = self;
         if *measured > 0 {
-            writeln!(formatter, "{on_target} of {measured} rows meet 1.5 x read + 6 us + extra")?;
-            writeln!(formatter, "{near_read} of {measured} rows meet 1.1 x read + 4 us + extra")?;
+            writeln!(formatter, "{on_target} of {measured} decode rows meet 1.5 x read + 6 us + extra")?;
+            writeln!(formatter, "{near_read} of {measured} decode rows meet 1.1 x read + 4 us + extra")?;
         }
         if *compared > 0 {
             let met = compared - self.slowed_by_paging.len();

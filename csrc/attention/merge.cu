@@ -32,7 +32,8 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
   __shared__ float4 warp_values[kMergeWarps][32];
   allow_next_kernel();
 
-  // The main kernel let this one start only after its own wait, so the lengths and the list are final.
+  // The main kernel let this one start only after its own wait, so the lengths and the list are final. But
+  // until this one's wait, the L1 cache may hold an earlier call's.
   // Either the block's warps share a column, or each has its own.
   const int warps = params.merge_warps, warp = warps > 1 ? warp_index() : 0, lane = lane_index();
   const int index = warps > 1 ? blockIdx.x : blockIdx.x * warp_count() + warp_index();
@@ -42,7 +43,10 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
   if (params.items) {
     column.index = take_coordinate(column.batch, params.group);
     column.kv_head = take_coordinate(column.batch, params.kv_heads);
-    const WorkItem item = params.items[column.batch];
+    const uint4* words = reinterpret_cast<const uint4*>(params.items + column.batch);
+    const uint4 halves[] = {__ldcg(words), __ldcg(words + 1)};
+    WorkItem item;
+    memcpy(&item, halves, sizeof item);
     // One warp must outlast the main kernel, since the next waits only for this one.
     if (item.columns == 0) return index == 0 ? await_previous_kernel() : void();
     column.batch = item.batch, column.index += item.first_column;
@@ -50,7 +54,7 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
   } else {
     column.index = take_coordinate(column.batch, params.columns);
     column.kv_head = take_coordinate(column.batch, params.kv_heads);
-    sequence.take(params, column.batch, read_length(params.sequences, column.batch));
+    sequence.take(params, column.batch, read_length<true>(params.sequences, column.batch));
   }
   const int share = (sequence.entries + warps - 1) / warps, first = blockIdx.y * kRun + 4 * lane;
   int count = min(share, sequence.entries - warp * share);

@@ -4,6 +4,9 @@
 
 namespace turbo_fattn {
 
+// Parts whose loads are in flight together.
+constexpr int kBatch = 4;
+
 __global__ void merge_outputs(const __grid_constant__ MergeParams params) {
   int index = blockIdx.x * warp_count() + warp_index();
   const bool is_live = index < params.rows;
@@ -26,18 +29,24 @@ __global__ void merge_outputs(const __grid_constant__ MergeParams params) {
 
   Quad sums = {};
   float total = 0;
-#pragma unroll 4
-  for (int part = 0; part < params.part_count; ++part) {
-    const float log_sum_exp = log_sum_exp_of(part);
-    PlainBits<4> bits;
-    bits.load(params.parts, part_row(params.parts, part) + first * value_bytes(params.parts.format), first);
-    // An empty part's values may be anything.
-    if (log_sum_exp == -INFINITY) continue;
-    Quad values;
-    bits.widen(values, params.parts.format);
-    const float weight = expf(log_sum_exp - largest);
-    total += weight;
-    UNROLL for (int i = 0; i < 4; ++i) sums[i] += weight * values[i];
+  for (int done = 0; done < params.part_count; done += kBatch) {
+    float log_sum_exps[kBatch];
+    PlainBits<4> bits[kBatch];
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      const int part = min(done + i, params.part_count - 1);
+      log_sum_exps[i] = log_sum_exp_of(part);
+      bits[i].load(params.parts, part_row(params.parts, part) + first * value_bytes(params.parts.format),
+                   first);
+    }
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      // An empty part's values may be anything.
+      if (done + i >= params.part_count || log_sum_exps[i] == -INFINITY) continue;
+      Quad values;
+      bits[i].widen(values, params.parts.format);
+      const float weight = expf(log_sum_exps[i] - largest);
+      total += weight;
+      UNROLL for (int j = 0; j < 4; ++j) sums[j] += weight * values[j];
+    }
   }
   UNROLL for (float& sum : sums) sum = total == 0 ? 0 : sum / total;
   store_plain<4>(params.out, row_at(params.out, batch, token, head) + first * value_bytes(params.out.format),

@@ -22,6 +22,11 @@ DEVICE char* row_at(const RowTensor& tensor, uint32_t batch, uint32_t token, uin
   return tensor.data + batch * tensor.batch_stride + token * tensor.token_stride + head * tensor.head_stride;
 }
 
+DEVICE int64_t index_at(const IndexList& list, int place) {
+  return list.index_bytes == 8 ? static_cast<const int64_t*>(list.data)[place]
+                               : static_cast<const int32_t*>(list.data)[place];
+}
+
 DEVICE bool is_aligned(const void* pointer, int bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }

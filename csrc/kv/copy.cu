@@ -1,6 +1,8 @@
 // Copies rows as they are, for pages and for conversions within one format. A warp takes a piece of a row.
-#include "kv/runs.cuh"
+#include "kv/addressing.cuh"
+#include "kv/bytes.cuh"
 #include "ptx/async.cuh"
+#include "spec.cuh"
 
 namespace turbo_fattn {
 

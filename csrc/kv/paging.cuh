@@ -7,9 +7,11 @@ namespace turbo_fattn {
 
 constexpr int kBadLength = -1;
 
+// The compiler no longer keeps a warp together after a load that passes the L1 cache, so few should.
+template <bool kPassesL1 = false>
 DEVICE int read_length(const SequenceTables& tables, int batch) {
   if (!tables.lengths) return tables.call_keys;
-  const uint32_t length = tables.lengths[batch];
+  const uint32_t length = kPassesL1 ? __ldcg(tables.lengths + batch) : tables.lengths[batch];
   return length <= uint32_t(tables.call_keys) ? int(length) : kBadLength;
 }
 
@@ -25,14 +27,14 @@ struct Pages {
            (min(uint32_t(key), tables.launch_keys - 1u) >> tables.page_shift);
   }
 
+  DEVICE uint32_t clamped(int key) const { return min(uint32_t(*entry(key)), tables.last_page); }
+
   // Zero without a table.
-  DEVICE uint32_t of(int key) const {
-    return tables.pages ? min(uint32_t(*entry(key)), tables.last_page) : 0;
-  }
+  DEVICE uint32_t of(int key) const { return tables.pages ? clamped(key) : 0; }
 
   // A key's index on the tensor's batch axis. On its token axis that is `key & tensor.page_mask`.
   DEVICE uint32_t batch_entry(const RowTensor& tensor, int key) const {
-    return is_pool(tensor) ? min(uint32_t(*entry(key)), tables.last_page) : batch;
+    return is_pool(tensor) ? clamped(key) : batch;
   }
 
   DEVICE char* row(const RowTensor& tensor, int key, int head) const {

@@ -1,4 +1,4 @@
-// Loads, encodes and stores runs whose format is known only at run time.
+// Loads and encodes runs whose format is known only at run time.
 #pragma once
 
 #include "kv/encode.cuh"
@@ -59,34 +59,6 @@ DEVICE uint32_t encode_share(Share& x, char* run, int format, bool saturate) {
     default:
       return encode_plain(x, run, format, saturate);
   }
-}
-
-// Lanes take turns, so that their stores fill whole sectors. With 8 of them, a batch covers a turbo4 block.
-template <class Word, int kLanes>
-DEVICE void copy_words(char* destination, const char* source, int bytes) {
-  constexpr int kStep = kLanes * sizeof(Word), kBatch = 5;
-#pragma unroll 1
-  for (int first = threadIdx.x % kLanes * sizeof(Word); first < bytes; first += kBatch * kStep) {
-    Word words[kBatch];
-    UNROLL for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kStep < bytes) words[i] = *reinterpret_cast<const Word*>(source + first + i * kStep);
-    }
-    UNROLL for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kStep < bytes) *reinterpret_cast<Word*>(destination + first + i * kStep) = words[i];
-    }
-  }
-}
-
-// The addresses and the size are multiples of 16 if `aligned_words`, and else of 2.
-template <int kLanes>
-DEVICE void copy_bytes(char* destination, const char* source, int bytes, bool aligned_words) {
-  if (aligned_words) return copy_words<uint4, kLanes>(destination, source, bytes);
-  copy_words<uint16_t, kLanes>(destination, source, bytes);
-}
-
-DEVICE int64_t index_at(const IndexList& list, int place) {
-  return list.index_bytes == 8 ? static_cast<const int64_t*>(list.data)[place]
-                               : static_cast<const int32_t*>(list.data)[place];
 }
 
 }  // namespace turbo_fattn

@@ -1,6 +1,7 @@
 // The context shift: decode a key's rotary runs, turn their pairs, and encode them again.
 //
 // A pair's values can be in different runs, so a block takes whole rows and they meet in shared memory.
+#include "kv/bytes.cuh"
 #include "kv/runs.cuh"
 #include "ptx/async.cuh"
 

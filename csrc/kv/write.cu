@@ -1,4 +1,5 @@
 // Append, the conversions and the rotations: load a run of 128 values, rotate it, store it.
+#include "kv/bytes.cuh"
 #include "kv/paging.cuh"
 #include "kv/runs.cuh"
 #include "ptx/async.cuh"

@@ -103,6 +103,15 @@ DEVICE void await_copies(int pending) {
 // Orders this thread's ordinary accesses to shared memory before later bulk copies and warpgroup products.
 DEVICE void fence_before_async_access() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// True in one lane of a whole warp. Given a lane's number instead, the compiler wraps each bulk copy in a
+// loop.
+DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.u32 %0, 1, 0, chosen; }"
+               : "=r"(elected));
+  return elected;
+}
+
 DEVICE void init_barrier(int barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
                : "memory");

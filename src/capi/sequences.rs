@@ -22,8 +22,8 @@ pub struct tfa_sequences {
     /// has room for.
     pub most_keys: i64,
     /// Optional: [count, table_width]. It makes K and V pools of shape [pages, page size, kv heads, dim], and
-    /// key j of sequence s is in page page_table[s][j / page size]. Entries that no query sees may hold
-    /// anything.
+    /// key j of sequence s is in page page_table[s][j / page size]. Entries past a length, or wholly before
+    /// the window, may hold anything.
     pub page_table: tfa_memory,
     /// Entries in a row of `page_table`. For a plan, it alone makes the call paged.
     pub table_width: i64,

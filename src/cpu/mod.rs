@@ -81,7 +81,7 @@ impl Queue for CpuQueue {
 
     unsafe fn attend(&self, problem: &CheckedAttention, plan: &Plan, workspace: usize) -> Result<()> {
         // SAFETY: the caller vouches for the operands and the workspace.
-        unsafe { with_best_simd!(simd => attention::attend(simd, problem, plan.splits(), workspace)) };
+        unsafe { with_best_simd!(simd => attention::attend(simd, problem, plan, workspace)) };
         Ok(())
     }
 

@@ -49,8 +49,10 @@ fn attended(simd: impl Simd, format: Format) -> Vec<f32> {
             .check(TensorMut::new(&mut out[..], rows).as_tensor())
             .unwrap();
     let mut workspace = vec![0f32; rows.rows() * SPLITS * (problem.stored_value_dim() + 2)];
+    let settings = crate::Settings { splits: Some(SPLITS), ..Default::default() };
+    let plan = crate::Plan::new(&problem, crate::plan::Target::Cpu { threads: 1 }, &settings).unwrap();
     // SAFETY: every operand is host memory of its layout's size.
-    unsafe { attend(simd, &problem, SPLITS, workspace.as_mut_ptr().expose_provenance()) };
+    unsafe { attend(simd, &problem, &plan, workspace.as_mut_ptr().expose_provenance()) };
     out
 }
 

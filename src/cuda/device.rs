@@ -14,10 +14,33 @@ fn gpus() -> &'static Result<Vec<OnceLock<Gpu>>> {
         let mut count = 0;
         // SAFETY: `count` is valid for writes.
         let code = unsafe { ffi::turbo_fattn_device_count(&mut count) };
-        check(code, "no GPU was found").map_err(|error| error!(NoDevice, "{error}"))?;
+        // SAFETY: these only return numbers.
+        check_driver(code, unsafe {
+            [ffi::turbo_fattn_driver_version(), ffi::turbo_fattn_runtime_version()]
+        })?;
         Ok((0..count).map(|_| OnceLock::new()).collect())
     });
     &GPUS
+}
+
+/// Tells a machine without a GPU from one whose driver is too old or broken. `code` is that of counting them.
+fn check_driver(code: i32, [driver, runtime]: [i32; 2]) -> Result<()> {
+    const STUB_LIBRARY: i32 = 34;
+    const OLD_DRIVER: i32 = 35;
+    const NO_DEVICE: i32 = 100;
+    let name = |version: i32| format!("{}.{}", version / 1000, version % 1000 / 10);
+    if driver == 0 || [STUB_LIBRARY, NO_DEVICE].contains(&code) {
+        return check(code, "no GPU was found").map_err(|error| error!(NoDevice, "{error}"));
+    }
+    ensure!(
+        code != OLD_DRIVER,
+        Unsupported,
+        "device: the NVIDIA driver supports CUDA {}, but this build uses {}; update the driver, or set CUDA_HOME \
+         to a toolkit that it supports and rebuild",
+        name(driver),
+        name(runtime)
+    );
+    check(code, "starting the NVIDIA driver")
 }
 
 pub(crate) fn gpu(ordinal: usize) -> Result<&'static Gpu> {
@@ -96,6 +119,16 @@ pub(crate) fn locate(address: usize) -> Result<Option<Place>> {
 mod tests {
     use super::*;
     use crate::ErrorKind;
+
+    #[test]
+    fn an_old_driver_is_not_taken_for_a_missing_gpu() {
+        assert_eq!(check_driver(35, [0, 13_000]).unwrap_err().kind(), ErrorKind::NoDevice);
+        assert_eq!(check_driver(100, [13_000, 13_000]).unwrap_err().kind(), ErrorKind::NoDevice);
+        assert_eq!(check_driver(803, [13_000, 13_000]).unwrap_err().kind(), ErrorKind::Cuda);
+        let error = check_driver(35, [12_040, 13_000]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains("CUDA 12.4, but this build uses 13.0"), "{error}");
+    }
 
     #[test]
     fn a_gpu_without_code_is_refused_with_both_architectures() {

@@ -362,6 +362,8 @@ pub struct WideParams {
     pub lists: TileLists,
     #[doc = " Warps that hold query rows. On Hopper, the others fill the tiles."]
     pub row_warps: i32,
+    #[doc = " Blocks of the Hopper kernel that run at once."]
+    pub wave_blocks: i32,
     #[doc = " Tiles that shared memory holds; those that each filling warp stages, and the bytes of 16 such rows."]
     pub slots: i32,
     #[doc = " Tiles that shared memory holds; those that each filling warp stages, and the bytes of 16 such rows."]
@@ -592,6 +594,9 @@ unsafe extern "C" {
     pub fn turbo_fattn_copy_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_read_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_error_text(error: i32) -> *const ::std::os::raw::c_char;
+    #[doc = " Of CUDA, as 1000 x major + 10 x minor. The driver's is zero if there is none."]
+    pub fn turbo_fattn_driver_version() -> i32;
+    pub fn turbo_fattn_runtime_version() -> i32;
     pub fn turbo_fattn_device_count(count: *mut i32) -> i32;
     pub fn turbo_fattn_get_device(ordinal: *mut i32) -> i32;
     pub fn turbo_fattn_set_device(ordinal: i32) -> i32;

@@ -14,6 +14,7 @@ mod narrow;
 mod params;
 mod queue;
 mod shift;
+mod slab;
 mod wide;
 mod write;
 

@@ -3,19 +3,11 @@
 use std::ops::Range;
 
 use super::attention::{Launcher, chunks, tile_lists, tile_side};
-use super::params::{page_mask, pointer, sequence_tables};
-use super::{check, ffi, kernels, queue::CudaQueue, write};
-use crate::ops::{CheckedAttention, CheckedWrite, Rotation, Rows, Transfer, View};
-use crate::plan::{WidePlan, expanded_sides};
+use super::{check, ffi, kernels, params::pointer, slab::expand};
+use crate::ops::{CheckedAttention, View};
+use crate::plan::{Gpu, WidePlan};
 use crate::spec::kernels::WIDE_SHAPES;
-use crate::tensor::Region;
-use crate::{Format, Layout, Result};
-
-/// Fits a format's values to f16. Turbo's centroids are below a quarter, so 4 keeps small norms precise and
-/// cannot overflow. The others can hold values past f16's range, and give up precision below 1e-4 for some.
-fn slab_gain(format: Format) -> f32 {
-    if format.is_turbo() { 4.0 } else { 0.125 }
-}
+use crate::{Layout, Result};
 
 /// The keys of each launch.
 pub(super) fn slabs(
@@ -39,7 +31,7 @@ pub(super) unsafe fn launch(launcher: &Launcher<'_>, part: &CheckedAttention, pl
         }
         let attention =
             ffi::AttentionParams { first_entry: (index * splits) as i32, ..launcher.params(&slab, entries) };
-        let params = params(&slab, plan, attention, units)?;
+        let params = params(launcher.queue.gpu, &slab, plan, attention, units)?;
         let kernel = kernels::wide(plan, [slab.k.layout.format, slab.v.layout.format]);
         // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
         unsafe { kernel.launch(launcher.queue, launcher.main_launch(&slab), &params)? };
@@ -47,47 +39,8 @@ pub(super) unsafe fn launch(launcher: &Launcher<'_>, part: &CheckedAttention, pl
     Ok(())
 }
 
-/// Decodes the sides that need it into f16 at `address`, in the basis that they are stored in, and points the
-/// problem there. Returns what a 1 stands for on each side.
-unsafe fn expand(queue: &CudaQueue, problem: &mut CheckedAttention, mut address: usize) -> Result<[f32; 2]> {
-    let expanded = expanded_sides(problem);
-    let formats = [problem.k.layout.format, problem.v.layout.format];
-    let units = [0, 1].map(|side| if expanded[side] { slab_gain(formats[side]).recip() } else { 1.0 });
-    let whole = *problem;
-    let mut transfers =
-        [&mut problem.k, &mut problem.v].into_iter().zip(expanded).filter_map(|(view, expanded)| {
-            if !expanded {
-                return None;
-            }
-            let (mut source, Layout { format, shape: [batch, _, heads, dim], .. }) = (*view, view.layout);
-            // Sequences that share a cache may differ in length.
-            let batch = whole.sequences.map_or(batch, |sequences| sequences.count());
-            let layout = Layout::packed(Format::F16, [batch, whole.keys, heads, format.stored_dim(dim)]);
-            let region = Region { address, len: layout.bytes(), ..source.region };
-            *view = View { layout, region, is_pool: false, ..source };
-            address += layout.bytes();
-            let page_mask = page_mask(&source);
-            source.layout.shape = [batch, whole.keys, heads, dim];
-            Some((Transfer { source, destination: *view, rotation: Rotation::None }, page_mask))
-        });
-    let (first, second) = (transfers.next(), transfers.next());
-    if let Some((first, page_mask)) = first.filter(|(first, _)| first.runs() > 0) {
-        let second = second.map(|(second, _)| second);
-        let problem = CheckedWrite { first, second, rows: Rows::From(0), saturate: false, status: None };
-        let mut params = write::params(&problem);
-        for (side, transfer) in params.sides.iter_mut().zip([first, second.unwrap_or(first)]) {
-            (side.gain, side.source.page_mask) = (slab_gain(transfer.source.layout.format), page_mask);
-        }
-        params.sequences = sequence_tables(&whole);
-        let reach = whole.sequences.zip(whole.window.filter(|_| whole.queries_are_last));
-        params.reach = reach.map_or(i32::MAX, |(sequences, window)| (window + sequences.call_tokens) as i32);
-        // SAFETY: the caller vouches for both sides.
-        unsafe { write::launch(queue, &params, second.is_some())? };
-    }
-    Ok(units)
-}
-
 fn params(
+    gpu: &Gpu,
     problem: &CheckedAttention,
     plan: &WidePlan,
     attention: ffi::AttentionParams,
@@ -108,6 +61,7 @@ fn params(
         attention,
         lists: tile_lists(memory.lists),
         row_warps: layout.row_warps as i32,
+        wave_blocks: gpu.multiprocessors as i32,
         slots: layout.slots as i32,
         packed_slots: layout.packed_slots as i32,
         packed_bytes: memory.packed_bytes as i32,

@@ -1,6 +1,6 @@
 //! The arguments of attention. `docs/operators.md` gives the mathematics.
 
-use super::outputs::{check_log_sum_exp, check_status};
+use super::outputs::check_log_sum_exp;
 use super::{CheckedAttention, Outputs, Sequences, View};
 use crate::error::{Result, ensure};
 use crate::limits::{DIM_STEP, MAX_EXTENT, MAX_KEY_DIM, MAX_ROWS, MAX_VALUE_DIM};
@@ -128,7 +128,7 @@ impl<'a> Attention<'a> {
         let log_sum_exp = (outputs.log_sum_exp.as_ref())
             .map(|tensor| check_log_sum_exp("log_sum_exp", tensor.as_tensor(), problem.out.layout))
             .transpose()?;
-        Ok(CheckedAttention { log_sum_exp, status: check_status(&outputs.status)?, ..problem })
+        Ok(CheckedAttention { log_sum_exp, status: View::status(&outputs.status)?, ..problem })
     }
 
     pub(crate) fn check(&self, out: Tensor<'_>) -> Result<CheckedAttention> {

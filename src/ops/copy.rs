@@ -1,7 +1,6 @@
 //! The arguments of the operators that move rows without changing their bytes.
 
 use super::View;
-use super::outputs::check_status;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_EXTENT, MAX_ROWS};
 use crate::spec::turbo::BLOCK;
@@ -53,7 +52,7 @@ impl<'a> CopyPages<'a> {
             ensure!(shape[0] == pages, Invalid, "v_pool: shape {shape:?} must have k_pool's {pages} pages");
         }
         let pairs = Some(View::words("pairs", self.pairs, 2 * count)?);
-        Ok(CheckedCopy { first, second, count, pairs, status: check_status(&self.status)? })
+        Ok(CheckedCopy { first, second, count, pairs, status: View::status(&self.status)? })
     }
 }
 

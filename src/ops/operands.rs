@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_EXTENT, MAX_PAGE_SIZE};
 use crate::tensor::Region;
-use crate::{Format, Layout, Memory, Tensor};
+use crate::{Format, Layout, Memory, MemoryMut, Tensor};
 
 /// A tensor whose layout has passed [`View::new`].
 ///
@@ -80,6 +80,11 @@ impl View {
     /// `count` adjacent words of four bytes.
     pub fn words(name: &'static str, memory: Memory<'_>, count: usize) -> Result<Self> {
         Self::word_rows(name, memory, 1, count)
+    }
+
+    /// The word in which a call sets status bits, if it has one.
+    pub fn status(status: &Option<MemoryMut<'_>>) -> Result<Option<Self>> {
+        status.as_ref().map(|status| Self::words("status", status.as_memory(), 1)).transpose()
     }
 
     /// Packed rows of such words, one in each batch entry.

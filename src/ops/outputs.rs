@@ -46,7 +46,3 @@ pub(super) fn check_log_sum_exp(name: &'static str, tensor: Tensor<'_>, rows: La
     ensure!(shape == expected, Invalid, "{name}: the shape must be {expected:?}, not {shape:?}");
     View::new(name, tensor)
 }
-
-pub(super) fn check_status(status: &Option<MemoryMut<'_>>) -> Result<Option<View>> {
-    status.as_ref().map(|status| View::words("status", status.as_memory(), 1)).transpose()
-}

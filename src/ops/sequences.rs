@@ -29,7 +29,8 @@ impl<'a> Sequences<'a> {
     }
 
     /// Makes K and V pools of shape `[pages, page size, kv heads, dim]`. `table` is `[count, width]`, and key
-    /// `j` of sequence `s` is in page `table[s][j / page size]`. Entries that no query sees may hold anything.
+    /// `j` of sequence `s` is in page `table[s][j / page size]`. Entries past a length, or wholly before the window,
+    /// may hold anything.
     pub fn paged(self, table: impl Into<Memory<'a>>, width: usize) -> Self {
         Self { table: Some((table.into(), width)), ..self }
     }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::outputs::check_status;
 use super::{RowIndices, View};
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_KEY_DIM, MAX_ROWS};
@@ -101,7 +100,7 @@ impl<'a> Shift<'a> {
             style,
             start,
             size,
-            status: check_status(&self.status)?,
+            status: View::status(&self.status)?,
         })
     }
 }

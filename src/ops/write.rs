@@ -1,6 +1,5 @@
 //! The arguments of the operators that rewrite rows one by one: append, the conversions and the rotations.
 
-use super::outputs::check_status;
 use super::{Indices, RowIndices, View};
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_ROW_VALUES, MAX_ROWS};
@@ -68,7 +67,7 @@ impl<'a> Append<'a> {
         let name = if self.is_paged { "slots" } else { "rows" };
         let indices = self.indices.map(|indices| indices.check(name, batch * tokens)).transpose()?;
         let rows = indices.map_or(Rows::From(self.first_row), Rows::Listed);
-        Ok(CheckedWrite { first, second, rows, saturate: true, status: check_status(&self.status)? })
+        Ok(CheckedWrite { first, second, rows, saturate: true, status: View::status(&self.status)? })
     }
 
     fn check_side(&self, names: [&'static str; 2], side: &(Tensor<'_>, TensorMut<'_>)) -> Result<Transfer> {
@@ -112,7 +111,7 @@ impl Transform<'_> {
     pub fn check(&self, source: Tensor<'_>, destination: &TensorMut<'_>) -> Result<CheckedWrite> {
         let decodes = matches!(self, Self::Decode | Self::Convert { .. });
         let (encodes, status) = match self {
-            Self::Encode { status } | Self::Convert { status } => (true, check_status(status)?),
+            Self::Encode { status } | Self::Convert { status } => (true, View::status(status)?),
             _ => (false, None),
         };
         let check_source = if decodes { View::new } else { View::plain };

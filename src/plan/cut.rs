@@ -40,7 +40,8 @@ pub(super) struct Cut {
 impl Cut {
     pub fn new(request: &Request<'_>, needs: Needs) -> Result<Self> {
         let problem = request.problem;
-        let [mut batch, mut queries] = [0, 1].map(|axis| problem.q.layout.shape[axis].max(1));
+        let [batch, queries, ..] = problem.q.layout.shape;
+        let [mut batch, mut queries] = if batch * queries == 0 { [1, 1] } else { [batch, queries] };
         let (mut heads, mut keys, mut slabs) = (problem.k.layout.heads(), request.keys(), 1);
         if let Some(room) = request.room.slab_bytes.checked_div(needs.slab_key_bytes) {
             let span = problem.key_span().len();
@@ -69,7 +70,7 @@ impl Cut {
         let partial_rows = request.room.partial_rows(partial_row_bytes(problem, needs.partial_format));
         // Query tokens of one KV head, times splits, whose partial results fit.
         let entries = partial_rows / slabs / problem.group();
-        if slabs * least_splits > 1 {
+        if slabs * least_splits > 1 && problem.q.layout.rows() > 0 {
             let room = entries / least_splits;
             if room == 0 {
                 return request

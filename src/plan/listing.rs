@@ -67,15 +67,26 @@ impl Listing {
             forced_splits: request.forced_splits,
             partial_columns,
             items: all_blocks * cut.least_splits
-                + if is_chosen { spare.min(spare_items(request.gpu)) } else { 0 },
+                + if is_chosen { spare.min(spare_items(request, cut.least_splits)) } else { 0 },
             merges: if request.forced_splits == Some(1) { 0 } else { all_tokens.min(can_split) },
         })
     }
 }
 
-/// Items kept for splits that only balance the work.
-fn spare_items(gpu: &Gpu) -> usize {
+/// The most items that splits which only balance the work could use.
+fn most_spare_items(gpu: &Gpu) -> usize {
     2 * LIST_WAVES * gpu.multiprocessors
+}
+
+/// Those that there is room for. Under a tight limit they get half.
+fn spare_items(request: &Request<'_>, splits: usize) -> usize {
+    let (room, needed) =
+        (request.room.list_items, tokens(request.problem) * token_items(request.problem, splits));
+    most_spare_items(request.gpu).min(room.saturating_sub(needed).max(room / 2))
+}
+
+fn tokens(problem: &CheckedAttention) -> usize {
+    (problem.q.layout.batch() * problem.q.layout.tokens()).max(1)
 }
 
 /// The most that one query token adds to a list: its blocks in the kernel with the narrowest, and its merge.
@@ -86,11 +97,14 @@ fn token_items(problem: &CheckedAttention, splits: usize) -> usize {
 /// The fewest and the most items that a list for the call should have room for.
 pub(super) fn items(problem: &CheckedAttention, gpu: &Gpu, settings: &Settings) -> [usize; 2] {
     let each = token_items(problem, settings.splits.unwrap_or(problem.keys.div_ceil(LONGEST_SUM).max(1)));
-    let tokens = (problem.q.layout.batch() * problem.q.layout.tokens()).max(1);
-    [1, tokens].map(|tokens| if problem.sequences.is_some() { spare_items(gpu) + tokens * each } else { 0 })
+    if problem.sequences.is_some() {
+        [2 * each, most_spare_items(gpu).max(each) + tokens(problem) * each]
+    } else {
+        [0; 2]
+    }
 }
 
 /// The most query tokens in a part.
 pub(super) fn most_tokens(request: &Request<'_>, splits: usize) -> usize {
-    (request.room.list_items - spare_items(request.gpu)) / token_items(request.problem, splits)
+    (request.room.list_items - spare_items(request, splits)) / token_items(request.problem, splits)
 }

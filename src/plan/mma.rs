@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::cut::Cut;
 use super::gpu::{Gpu, Queries, Request};
 use super::listing::BLOCK_OVERHEAD;
-use super::{Kernel, Pass, narrow, wide};
+use super::{Kernel, Pass, WidePlan, narrow, wide};
 use crate::Result;
 use crate::ops::CheckedAttention;
 use crate::spec::kernels::{TILE_COLUMNS, has_fragment_decoder};
@@ -93,9 +93,11 @@ fn preferred_kernel(problem: &CheckedAttention, queries: usize, gpu: &Gpu, setti
     let (most_narrow, most_wide) = match (wide::can_decode(problem, gpu), is_plain) {
         (_, true) => (MOST_NARROW_COLUMNS, usize::MAX),
         (true, false) => (MOST_NARROW_COLUMNS, if is_prompt { 640 } else { usize::MAX }),
-        (false, false) if is_prompt => (128, 128),
+        (false, false) if is_prompt => (128, 0),
         (false, false) => (usize::MAX, usize::MAX),
     };
+    let has_narrow = gpu.mma_pairs.contains(&(problem.k.layout.format, problem.v.layout.format));
+    let most_narrow = if has_narrow || !is_prompt { most_narrow } else { 0 };
     let forced = settings.mma_layout.map(|_| MmaKernel::Narrow).or(settings.mma_kernel);
     forced.unwrap_or(match queries * problem.group() {
         columns if columns <= most_narrow => MmaKernel::Narrow,
@@ -131,5 +133,13 @@ pub(super) fn plan(request: &Request<'_>, settings: &Settings) -> Result<Pass> {
     if settings.mma_kernel.is_some() || kernel == MmaKernel::Narrow {
         return plan(kernel);
     }
-    plan(kernel).or_else(|_| plan(MmaKernel::Wide)).or_else(|_| plan(MmaKernel::Narrow))
+    let preferred = plan(kernel);
+    if preferred
+        .as_ref()
+        .is_ok_and(|pass| !matches!(pass.kernel, Kernel::Wide(WidePlan { is_shredded: true, .. })))
+    {
+        return preferred;
+    }
+    let whole_keys = plan(MmaKernel::Wide).or_else(|_| plan(MmaKernel::Narrow));
+    if preferred.is_ok() { whole_keys.or(preferred) } else { whole_keys }
 }

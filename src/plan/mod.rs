@@ -77,11 +77,14 @@ pub struct Plan {
     /// Where a slab or a list starts in the workspace.
     pub(crate) scratch_offset: usize,
     splits: usize,
+    /// Whether every sequence gets that many.
+    pub(crate) forces_splits: bool,
     workspace_bytes: usize,
 }
 
 impl Plan {
     pub(crate) fn new(problem: &CheckedAttention, target: Target<'_>, settings: &Settings) -> Result<Self> {
+        let forces_splits = settings.splits.is_some();
         match target {
             Target::Cpu { threads } => {
                 let path = settings.path.unwrap_or(Path::Cpu);
@@ -95,13 +98,25 @@ impl Plan {
                 let fitting = room.partial_rows(allowance.row_bytes).checked_div(problem.q.layout.rows());
                 let splits =
                     settings.splits.unwrap_or(cpu::splits(problem, threads).min(fitting.unwrap_or(0)).max(1));
-                Ok(Self { passes: [None; 3], scratch_offset: 0, splits, workspace_bytes: room.bytes() })
+                Ok(Self {
+                    passes: [None; 3],
+                    scratch_offset: 0,
+                    splits,
+                    forces_splits,
+                    workspace_bytes: room.bytes(),
+                })
             }
             Target::Gpu(gpu) => {
                 let room = Room::new(problem, &gpu.allowance(problem, settings), settings);
                 let passes = gpu.choose(problem, settings, &room)?;
                 let splits = passes.iter().flatten().map(|pass| pass.grid.splits).fold(1, usize::max);
-                Ok(Self { passes, scratch_offset: room.partial_bytes, splits, workspace_bytes: room.bytes() })
+                Ok(Self {
+                    passes,
+                    scratch_offset: room.partial_bytes,
+                    splits,
+                    forces_splits,
+                    workspace_bytes: room.bytes(),
+                })
             }
         }
     }

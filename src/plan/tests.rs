@@ -359,3 +359,58 @@ fn what_no_path_can_serve_is_refused_with_the_cause() {
     let plan = Plan::new(&misaligned, Target::Gpu(&gpu), &Settings::default());
     assert_refused(plan, "v: on a GPU, the address and strides of an f16 cache must be aligned to 16 bytes");
 }
+
+#[test]
+fn a_small_workspace_does_not_shred_a_prompt() {
+    let prompt = Call { queries: 512, keys: 131_072, ..DECODE };
+    for gpu in cards() {
+        for megabytes in [1, 4, 16, 128] {
+            let plan = prompt
+                .plan(&gpu, &Settings { workspace_limit: Some(megabytes * KB * KB), ..Settings::default() });
+            let Pass { kernel, part: [_, queries, heads], .. } = *plan.passes().last().unwrap();
+            let slab_keys = if let Kernel::Wide(wide) = kernel { wide.slab_keys } else { None };
+            let launches = prompt.queries.div_ceil(queries)
+                * prompt.kv_heads.div_ceil(heads)
+                * prompt.keys.div_ceil(slab_keys.unwrap_or(prompt.keys));
+            assert!(
+                launches <= 400 && (megabytes < 128 || slab_keys.is_some()),
+                "{}: {megabytes} MB: {launches} of {plan}",
+                gpu.name
+            );
+        }
+    }
+}
+
+#[test]
+fn prompts_get_tensor_cores_without_a_narrow_kernel() {
+    for gpu in cards().map(|gpu| Gpu { mma_pairs: &[], ..gpu }) {
+        let prompt = Call { formats: (Q8_0, Q4_0), queries: 41, group: 1, ..DECODE };
+        assert_eq!(prompt.plan(&gpu, &Settings::default()).path(), Path::Mma, "{}", gpu.name);
+    }
+}
+
+#[test]
+fn the_vec_path_splits_long_sequences_however_many_there_are() {
+    for page in [0, 16] {
+        let call = Call { formats: (F32, F32), batch: 2048, keys: 1 << 20, page, ..DECODE };
+        let pass = *call.plan(&card("H100"), &Settings::default()).passes().last().unwrap();
+        assert!(
+            pass.grid.splits >= 8 && pass.listing.is_none_or(|listing| listing.pace.longest_split <= 1 << 17),
+            "{pass:?}"
+        );
+    }
+}
+
+#[test]
+fn empty_calls_and_tiny_limits_are_planned() {
+    let gpu = card("H100");
+    for call in [
+        Call { queries: 0, ..DECODE },
+        Call { batch: 0, ..DECODE },
+        Call { batch: 1 << 30, queries: 0, keys: 9, ..DECODE },
+    ] {
+        call.plan(&gpu, &Settings { splits: Some(7), ..Settings::default() });
+    }
+    let settings = Settings { workspace_limit: Some(1000), ..Settings::default() };
+    assert!(Call { batch: 4, page: 16, ..DECODE }.plan(&gpu, &settings).workspace_bytes() <= 1000);
+}

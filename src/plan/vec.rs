@@ -3,6 +3,7 @@
 use super::cut::{Cut, Needs};
 use super::gpu::{Grid, Request};
 use super::listing::{Listing, Pace};
+use super::mma::LONGEST_SUM;
 use super::{Kernel, Pass};
 use crate::Format;
 use crate::error::{Result, error};
@@ -12,7 +13,7 @@ use crate::spec::turbo::BLOCK;
 /// Warps that a multiprocessor has registers for.
 const RESIDENT_WARPS: usize = 16;
 const TILE_KEYS: usize = 32 / VEC_COLUMNS;
-/// A split adds up no more keys than this if there is room, which bounds its rounding error.
+/// A split adds up no more keys than this if there is room, which keeps its rounding error small.
 const LONGEST_SPLIT: usize = 16_384;
 
 pub(super) fn plan(request: &Request<'_>) -> Result<Pass> {
@@ -31,20 +32,14 @@ pub(super) fn plan(request: &Request<'_>) -> Result<Pass> {
             request.shared_bytes
         )
     })?;
-    let pace = Pace {
-        resident_blocks: request.gpu.multiprocessors * RESIDENT_WARPS / warps,
-        round_keys: warps * TILE_KEYS,
-        longest_split: usize::MAX,
+    let cut = |longest_split| {
+        let needs = Needs { partial_format: Format::F32, slab_key_bytes: 0, longest_split, block_heads: 1 };
+        Cut::new(request, needs).map(|cut| (cut, longest_split))
     };
-    let cut = Cut::new(
-        request,
-        Needs {
-            partial_format: Format::F32,
-            slab_key_bytes: 0,
-            longest_split: pace.longest_split,
-            block_heads: 1,
-        },
-    )?;
+    // No other path is left, so settings that rule out the splits that f32 accuracy needs are obeyed.
+    let (cut, longest_split) = cut(LONGEST_SUM).or_else(|_| cut(usize::MAX))?;
+    let resident_blocks = request.gpu.multiprocessors * RESIDENT_WARPS / warps;
+    let pace = Pace { resident_blocks, round_keys: warps * TILE_KEYS, longest_split };
     let to_fill = pace.resident_blocks / cut.blocks(request, VEC_COLUMNS, 1).max(1);
     let wanted = to_fill.min(cut.keys.div_ceil(pace.round_keys)).max(cut.keys.div_ceil(LONGEST_SPLIT));
     let (splits, shared_bytes) = (cut.clamp_splits(wanted), shared_bytes(warps));

@@ -38,7 +38,7 @@ pub mod status {
     pub const ROW_OUT_OF_RANGE: u32 = 4;
     /// A page number was outside the pool. Queries that see that page gave NaN, or it was not copied.
     pub const PAGE_OUT_OF_RANGE: u32 = 8;
-    /// A sequence's length was negative or past its room, and its queries gave NaN. Or the starts of ragged
-    /// queries descended or left Q, and all of them did.
+    /// A sequence with queries had a negative length or one past its room, and they gave NaN. Or the starts of
+    /// ragged queries descended or left Q, and all of them did.
     pub const LENGTH_OUT_OF_RANGE: u32 = 16;
 }

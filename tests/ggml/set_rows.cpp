@@ -93,6 +93,13 @@ void other_nodes_are_declined() {
   CHECK(is_declined(node, "indices are not adjacent"));
   node->op_params[0] = 64;
   CHECK(is_declined(node, "group size"));
+
+  ggml_tensor* cache = random_tensor(context, GGML_TYPE_F32, 256, kCapacity, 1, 1);
+  ggml_tensor* own_rows = ggml_view_2d(context, cache, 256, kRows, cache->nb[1], 0);
+  CHECK(is_declined(ggml_set_rows(context, cache, own_rows, new_indices(context, Case())),
+                    "part of the cache"));
+  tfa_ggml_call call;
+  CHECK(tfa_ggml_prepare(&call, new_node(context, Case()), TFA_DEVICE_GPU + 99) == TFA_NO_DEVICE);
 }
 
 }  // namespace

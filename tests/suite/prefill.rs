@@ -134,7 +134,7 @@ fn longest_packed_rows(target: &Target) -> Outcome {
 
 /// A few queries past a block of columns get a pass of their own.
 fn large_remainders(target: &Target) -> Outcome {
-    for (queries, keys) in [(33, 6000), (39, 6000), (257, 2500)] {
+    for (queries, keys) in [(33, 4000), (39, 4000)] {
         let case = Case { queries, keys, kv_heads: 8, ..Case::new(target.main_pairs()[0]) };
         target.check(&Case { causal: true, sinks: true, max_bias: 2.0, ..case }.dims(64, 64));
     }

@@ -1,7 +1,7 @@
 // The ring of tiles in a Hopper block, and the warps that fill it.
 //
 // Tiles go round in the order that they are used: K0, K1, V0, K2, V1, ... Each warp of a filling warpgroup
-// has a quarter of a tile's rows, and needs no other. With two such warpgroups, they take tiles in turn.
+// has a quarter of a tile's rows, and needs no other. Two such warpgroups take turns at decoding.
 #pragma once
 
 #include "attention/copies.cuh"
@@ -67,45 +67,19 @@ class TileFiller {
 
   // Fetches the first tile of K, which needs no schedule.
   DEVICE void start() const {
-    if (filler_ < 0 || work_.tiles == 0) return;
-    if (filler_ < kGroupWarps && is_plain(tensor(false).format)) {
-      const RingCursor<Keys> first{params_};
-      copy_boxes(first, locate(work_.first_key), first.full());
-    } else if (filler_ < kGroupWarps && kMayDecode) {
-      stage(locate(work_.first_key), 0);
+    if (filler_ < 0 || filler_ >= kGroupWarps || work_.tiles == 0) return;
+    const Item item = locate(work_.first_key);
+    const RingCursor<Keys> first{params_};
+    if (is_plain(tensor(false).format)) {
+      copy_boxes(first, item, false, first.full());
+    } else if (kMayDecode) {
+      stage(item, 0);
     }
   }
 
   DEVICE void run(const TileSchedule<kKeys>& schedule, int tiles) {
-    const int groups = (warp_count() - params_.row_warps) / kGroupWarps, group = filler_ / kGroupWarps;
-    const int turns = (2 * tiles - group + groups - 1) / groups;
-    const auto item_of = [&](int turn) {
-      const int item = group + max(turn, 0) * groups;
-      const bool values = item == 2 * tiles - 1 || (item > 0 && item % 2 == 0);
-      const auto [first_key, masked] = schedule[values ? (item - 1) / 2 : (item + 1) / 2];
-      return locate(first_key | values | (values && masked) << 1);
-    };
-    RingCursor<Keys> cursor{params_, group};
-    // Packed rows are fetched some turns before they are decoded.
-    const int lead = decodes() ? params_.packed_slots - 1 : 0;
-    int packed_slot = 0;
-    // Each lane works out one of the next 32 turns.
-    Item fetched{}, filled{};
-    for (int turn = 0; turn < turns + lead; ++turn) {
-      if (turn % 32 == 0)
-        fetched = item_of(turn + lane_index()), filled = item_of(turn + lane_index() - lead);
-      if (decodes()) {
-        __syncwarp();
-        if (turn < turns && turn + group > 0) stage(of_lane(fetched, turn), packed_slot);
-        commit_copies();
-        if (++packed_slot == params_.packed_slots) packed_slot = 0;
-        if (turn < lead) continue;
-        await_copies(lead);
-        __syncwarp();
-      }
-      fill(cursor, of_lane(filled, turn), packed_slot, turn == lead && group == 0);
-      cursor.advance(groups);
-    }
+    if (decodes()) return run_decoding(schedule, tiles);
+    if (filler_ < kGroupWarps && tiles > 0) run_plain(schedule, tiles);
   }
 
  private:
@@ -128,6 +102,61 @@ class TileFiller {
   };
 
   static constexpr bool kMayDecode = kKey == kF16;
+
+  // A filling warp shares its scheduler with busy ones, and each instruction here delays the tensor cores.
+  DEVICE void run_plain(const TileSchedule<kKeys>& schedule, int tiles) {
+    RingCursor<Keys> cursor{params_, 1};
+    // Each lane works out one of the next 32 tiles.
+    const auto item_of = [&](int index) {
+      const auto [first_key, masked] = schedule[index + lane_index()];
+      return locate(first_key | masked << 1);
+    };
+    Item items = item_of(0), values = of_lane(items, 0);
+    for (int index = 1; index <= tiles; ++index) {
+      if (index % 32 == 0) items = item_of(index);
+      const Item keys = of_lane(items, index);
+      if (index < tiles) {
+        await_phase(cursor.empty(), cursor.parity ^ 1);
+        copy_boxes(cursor, keys, false, cursor.full());
+        cursor.advance(1);
+      }
+      await_phase(cursor.empty(), cursor.parity ^ 1);
+      if (copy_plain(cursor, values, true)) hand_on(cursor, values);
+      cursor.advance(1);
+      values = keys;
+    }
+  }
+
+  DEVICE void run_decoding(const TileSchedule<kKeys>& schedule, int tiles) {
+    const int groups = (warp_count() - params_.row_warps) / kGroupWarps, group = filler_ / kGroupWarps;
+    const int turns = (2 * tiles - group + groups - 1) / groups;
+    const auto item_of = [&](int turn) {
+      const int item = group + max(turn, 0) * groups;
+      const bool values = item == 2 * tiles - 1 || (item > 0 && item % 2 == 0);
+      const auto [first_key, masked] = schedule[values ? (item - 1) / 2 : (item + 1) / 2];
+      return first_key | values | (values && masked) << 1;
+    };
+    RingCursor<Keys> cursor{params_, group};
+    // Packed rows are fetched some turns before they are decoded.
+    const int lead = params_.packed_slots - 1;
+    int packed_slot = 0;
+    // Each lane works out one of the next 32 turns.
+    Item fetched{};
+    int filled = 0;
+    for (int turn = 0; turn < turns + lead; ++turn) {
+      if (turn % 32 == 0)
+        fetched = locate(item_of(turn + lane_index())), filled = item_of(turn + lane_index() - lead);
+      __syncwarp();
+      if (turn < turns && turn + group > 0) stage(of_lane(fetched, turn), packed_slot);
+      commit_copies();
+      if (++packed_slot == params_.packed_slots) packed_slot = 0;
+      if (turn < lead) continue;
+      await_copies(lead);
+      __syncwarp();
+      fill(cursor, {__shfl_sync(kAllLanes, filled, turn)}, packed_slot, turn == lead && group == 0);
+      cursor.advance(groups);
+    }
+  }
 
   DEVICE Item locate(int bits) const {
     Item item{bits};
@@ -208,18 +237,18 @@ class TileFiller {
   }
 
   // A box is the warp's rows, or a page if that is shorter.
-  DEVICE void copy_boxes(const RingCursor<Keys>& cursor, Item item, int barrier) const {
-    const RowTensor& rows = tensor(item.values());
+  DEVICE void copy_boxes(const RingCursor<Keys>& cursor, Item item, bool values, int barrier) const {
+    const RowTensor& rows = tensor(values);
     const int box_rows = (rows.page_mask & (kRows - 1)) + 1, first_key = item.first_key() + first_row();
     const auto copy = [&](int row, int batch_entry) {
       UNROLL for (int panel = 0; panel < Keys::kPanels; ++panel) {
         // An axis that is broadcast has one entry in the map.
         copy_box(cursor.tile() + panel * Keys::kPanelBytes + (first_row() + row) * kPanelRowBytes,
-                 &params_.sides[item.values()].map, panel * kPanelValues, (first_key + row) & rows.page_mask,
+                 &params_.sides[values].map, panel * kPanelValues, (first_key + row) & rows.page_mask,
                  rows.head_stride ? work_.first_head : 0, rows.batch_stride ? batch_entry : 0, barrier);
       }
     };
-    if (lane_index() == 0) {
+    if (is_elected()) {
       arrive_expecting(barrier, Keys::kBytes / kGroupWarps);
       UNROLL for (int row = 0; row < kRows; row += kTileKeys) {
         if (box_rows >= kTileKeys && (row == 0 || box_rows == kTileKeys)) {
@@ -236,8 +265,26 @@ class TileFiller {
     __syncwarp();
   }
 
+  // Returns whether the rows have landed, and are still to be handed on.
+  DEVICE bool copy_plain(const RingCursor<Keys>& cursor, Item item, bool values) {
+    copy_boxes(cursor, item, values, item.checks() ? landed() : cursor.full());
+    if (!item.checks()) return false;
+    await_phase(landed(), landed_parity_);
+    landed_parity_ ^= 1;
+    return true;
+  }
+
+  DEVICE void hand_on(const RingCursor<Keys>& cursor, Item item) const {
+    if (item.checks()) {
+      const uint32_t bits = Keys::template make_finite<kValue>(cursor.tile(), first_row(), kRows);
+      if (lane_index() == 0) cursor.bad_rows()[filler_ % kGroupWarps] = bits;
+    }
+    fence_before_async_access();
+    arrive(cursor.full());
+  }
+
   DEVICE void fill(const RingCursor<Keys>& cursor, Item item, int packed_slot, bool started) {
-    const PackedSide side = decodes() ? packed_sides()[item.values()] : PackedSide{kF16};
+    const PackedSide side = packed_sides()[item.values()];
     // The first tile may have come and gone already, which would look like a slot in use.
     if (!started) await_phase(cursor.empty(), cursor.parity ^ 1);
     if (!is_plain(side.format)) {
@@ -251,19 +298,10 @@ class TileFiller {
         }
       });
       __syncwarp();
-    } else {
-      const int barrier = item.checks() ? landed() : cursor.full();
-      if (!started) copy_boxes(cursor, item, barrier);
-      if (!item.checks()) return;
-      await_phase(barrier, landed_parity_);
-      landed_parity_ ^= 1;
+    } else if (started || !copy_plain(cursor, locate(item.bits), item.values())) {
+      return;
     }
-    if (item.checks()) {
-      const uint32_t bits = Keys::template make_finite<kValue>(cursor.tile(), first_row(), kRows);
-      if (lane_index() == 0) cursor.bad_rows()[filler_ % kGroupWarps] = bits;
-    }
-    fence_before_async_access();
-    arrive(cursor.full());
+    hand_on(cursor, item);
   }
 
   const WideParams& params_;

@@ -128,7 +128,7 @@ fn slope(problem: &CheckedAttention, head: usize) -> f32 {
     if problem.max_bias == 0.0 {
         return 1.0;
     }
-    let power = 1 << problem.q.layout.heads().ilog2();
+    let power = problem.slope_heads;
     let half_steps = if head < power { 2 * (head + 1) } else { 2 * (head - power) + 1 };
     (-f64::from(problem.max_bias) * half_steps as f64 / (2 * power) as f64).exp2() as f32
 }

@@ -14,6 +14,7 @@ mod task;
 use super::simd::Simd;
 use super::status::Status;
 use super::threads::for_each_task;
+use crate::Plan;
 use crate::ops::CheckedAttention;
 use crate::status::LENGTH_OUT_OF_RANGE;
 use output::{Partials, fail};
@@ -36,12 +37,12 @@ const LEAST_SPLIT_KEYS: usize = 4 * TILE_KEYS;
 
 /// # Safety
 /// As for [`Queue::attend`](crate::backend::Queue::attend).
-pub unsafe fn attend<S: Simd>(simd: S, call: &CheckedAttention, splits: usize, workspace: usize) {
+pub unsafe fn attend<S: Simd>(simd: S, call: &CheckedAttention, plan: &Plan, workspace: usize) {
     let status = Status::default();
     // SAFETY: the operands are admitted, and with valid starts no two sequences have a row in common.
     unsafe {
         if sequence::has_valid_starts(call) {
-            let (count, schedule) = (sequence::count(call), Schedule::new(call, splits, workspace));
+            let (count, schedule) = (sequence::count(call), Schedule::new(call, plan, workspace));
             for_each_task(count, schedule.nanoseconds, &|index| {
                 let sequence = Sequence::new(call, index);
                 if let Some(fault) = sequence.fault() {
@@ -63,6 +64,7 @@ struct Schedule {
     tile_columns: usize,
     /// The splits of a row that the workspace has room for.
     most_splits: usize,
+    splits_are_fixed: bool,
     workspace: usize,
     /// The keys of every tile of one KV head, added up.
     tile_keys: usize,
@@ -72,7 +74,7 @@ struct Schedule {
 impl Schedule {
     /// # Safety
     /// The operands must be admitted, and have valid starts.
-    unsafe fn new(call: &CheckedAttention, most_splits: usize, workspace: usize) -> Self {
+    unsafe fn new(call: &CheckedAttention, plan: &Plan, workspace: usize) -> Self {
         let tile_columns = task::most_columns(call);
         let (mut tile_keys, mut column_keys) = (0usize, 0usize);
         for index in 0..sequence::count(call) {
@@ -86,12 +88,13 @@ impl Schedule {
         let multiply_adds = (column_keys.saturating_add(tile_keys.saturating_mul(DECODE_COLUMNS)))
             .saturating_mul(call.k.layout.heads() * (call.q.layout.dim() + call.stored_value_dim()));
         let nanoseconds = multiply_adds / MULTIPLY_ADDS_PER_NANOSECOND;
-        Self { tile_columns, most_splits, workspace, tile_keys, nanoseconds }
+        let splits_are_fixed = plan.forces_splits || call.sequences.is_none();
+        Self { tile_columns, most_splits: plan.splits(), splits_are_fixed, workspace, tile_keys, nanoseconds }
     }
 
     /// Where lengths differ, each sequence is split in proportion to its share of the keys.
     fn splits(&self, sequence: &Sequence<'_>) -> usize {
-        if sequence.problem.sequences.is_none() {
+        if self.splits_are_fixed {
             return self.most_splits;
         }
         let keys = sequence.keys_of(&sequence.columns()).len();

@@ -89,7 +89,7 @@ impl<'a> Sequence<'a> {
 
     /// The status bit of what keeps its keys from being read.
     pub fn fault(&self) -> Option<u32> {
-        if !self.has_valid_length {
+        if !self.has_valid_length && !self.tokens.is_empty() {
             return Some(LENGTH_OUT_OF_RANGE);
         }
         let (pool, keys) = (&self.problem.k, self.keys_of(&self.columns()));

@@ -6,13 +6,15 @@ use memory::{WideLayout, WideMemory};
 
 use super::cut::{Cut, Needs};
 use super::gpu::{Gpu, Grid, Request};
-use super::listing::{Listing, Pace};
+use super::listing::{BLOCK_OVERHEAD, Listing, Pace};
 use super::mma::{LONGEST_SUM, balanced_splits};
 use super::{Kernel, Pass, shared_memory};
 use crate::ops::CheckedAttention;
 use crate::spec::kernels::{HOPPER_WARPS, WIDE_SHAPES, WideShape};
 use crate::{Format, Result};
 
+/// About how much slower than slabs the other kernels are for a prompt.
+const MOST_SLOWDOWN: usize = 3;
 /// Warps of the portable kernel that a multiprocessor has registers for.
 const PORTABLE_WARPS: usize = 8;
 /// Shared memory that the driver keeps for each block.
@@ -28,6 +30,8 @@ pub(crate) struct WidePlan {
     pub slab_keys: Option<usize>,
     /// About how long the pass takes, in tiles of one block.
     pub rounds: usize,
+    /// Whether a small workspace cuts it into so many slabs that another kernel is faster.
+    pub is_shredded: bool,
 }
 
 /// Whether K and V must become f16 before the tensor cores can take them. That includes bf16 keys unless Q and
@@ -90,13 +94,20 @@ pub(super) fn plan(request: &Request<'_>, in_slabs: bool) -> Result<Pass> {
         let resident_blocks = gpu.multiprocessors * side_by_side;
         let (splits, rounds) =
             balanced_splits(&cut, cut.blocks(request, block_columns, 1), tiles, resident_blocks);
+        let (launches, all_columns) = (cut.launches(problem), problem.q.layout.rows());
+        let least_rounds = all_columns.div_ceil(block_columns)
+            * problem.key_span().len().div_ceil(shape.tile_keys)
+            / resident_blocks;
+        let rounds = rounds.saturating_mul(launches);
+        let is_shredded = expands && launches > 1 && rounds > MOST_SLOWDOWN * (least_rounds + BLOCK_OVERHEAD);
         let turns = tiles.div_ceil(if request.is_listed() { cut.least_splits } else { splits });
         let memory = WideMemory::new(problem, shape, layout, turns);
         let warps = if shape.hopper { HOPPER_WARPS } else { layout.row_warps };
         let grid = Grid { block_columns, block_heads: 1, splits, warps, shared_bytes: memory.total };
         let kernel = Kernel::Wide(WidePlan {
             shape: index,
-            rounds: rounds * cut.launches(problem),
+            rounds,
+            is_shredded,
             layout,
             memory,
             slab_keys: expands.then_some(cut.keys),
