@@ -179,8 +179,6 @@ typedef struct {
   TileLists lists;
   /** Warps that hold query rows. On Hopper, the others fill the tiles. */
   int32_t row_warps;
-  /** Blocks of the Hopper kernel that run at once. */
-  int32_t wave_blocks;
   /** Tiles that shared memory holds; those that each filling warp stages, and the bytes of 16 such rows. */
   int32_t slots, packed_slots, packed_bytes;
   /** Byte offsets in shared memory. */

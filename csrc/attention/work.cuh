@@ -76,8 +76,9 @@ struct BlockWork : Sequence {
   // With lengths in memory it waits for the previous kernel, unless it `guesses`. Then `settle` must follow
   // the wait.
   DEVICE BlockWork(const AttentionParams& params, int block_heads, int block_columns, int tile_keys,
-                   bool guesses = false, int index = blockIdx.x) {
+                   bool guesses = false) {
     if (params.sequences.lengths && !guesses) await_previous_kernel();
+    int index = blockIdx.x;
     first_head = take_coordinate(index, params.head_blocks) * block_heads;
     heads = min(block_heads, int(params.kv_heads.value) - first_head);
     if (params.items) {

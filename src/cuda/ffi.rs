@@ -362,8 +362,6 @@ pub struct WideParams {
     pub lists: TileLists,
     #[doc = " Warps that hold query rows. On Hopper, the others fill the tiles."]
     pub row_warps: i32,
-    #[doc = " Blocks of the Hopper kernel that run at once."]
-    pub wave_blocks: i32,
     #[doc = " Tiles that shared memory holds; those that each filling warp stages, and the bytes of 16 such rows."]
     pub slots: i32,
     #[doc = " Tiles that shared memory holds; those that each filling warp stages, and the bytes of 16 such rows."]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::attention::{Launcher, chunks, tile_lists, tile_side};
 use super::{check, ffi, kernels, params::pointer, slab::expand};
 use crate::ops::{CheckedAttention, View};
-use crate::plan::{Gpu, WidePlan};
+use crate::plan::WidePlan;
 use crate::spec::kernels::WIDE_SHAPES;
 use crate::{Layout, Result};
 
@@ -31,7 +31,7 @@ pub(super) unsafe fn launch(launcher: &Launcher<'_>, part: &CheckedAttention, pl
         }
         let attention =
             ffi::AttentionParams { first_entry: (index * splits) as i32, ..launcher.params(&slab, entries) };
-        let params = params(launcher.queue.gpu, &slab, plan, attention, units)?;
+        let params = params(&slab, plan, attention, units)?;
         let kernel = kernels::wide(plan, [slab.k.layout.format, slab.v.layout.format]);
         // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
         unsafe { kernel.launch(launcher.queue, launcher.main_launch(&slab), &params)? };
@@ -40,7 +40,6 @@ pub(super) unsafe fn launch(launcher: &Launcher<'_>, part: &CheckedAttention, pl
 }
 
 fn params(
-    gpu: &Gpu,
     problem: &CheckedAttention,
     plan: &WidePlan,
     attention: ffi::AttentionParams,
@@ -61,7 +60,6 @@ fn params(
         attention,
         lists: tile_lists(memory.lists),
         row_warps: layout.row_warps as i32,
-        wave_blocks: gpu.multiprocessors as i32,
         slots: layout.slots as i32,
         packed_slots: layout.packed_slots as i32,
         packed_bytes: memory.packed_bytes as i32,

@@ -22,6 +22,7 @@ mod bad_attention;
 mod bad_sequences;
 mod bad_serving;
 mod bad_writes;
+mod barriers;
 mod codec;
 mod copy;
 mod data;
@@ -64,6 +65,7 @@ fn main() -> ExitCode {
         sequences::register,
         paging::register,
         ragged::register,
+        barriers::register,
         properties::register,
         shapes::register,
         strides::register,

@@ -84,6 +84,7 @@ class TileFiller {
 
  private:
   static constexpr int kRows = kKeys / kGroupWarps, kPackedGroups = kRows / kTileKeys;
+  static_assert(kPackedGroups <= 2);
 
   // A tile's first key, and in its low bits whether it is V's and whether its rows must be made finite.
   struct Item {
@@ -210,11 +211,12 @@ class TileFiller {
     }
     // Eight lanes share a row, since a copy costs more the more rows it touches.
     const CopyPattern pattern = side_patterns[lane_index() / 8];
-    const char* sources[kPackedGroups];
-    UNROLL for (int group = 0; group < kPackedGroups; ++group) {
-      const int key = first_key + group * kTileKeys;
-      sources[group] = pattern.source_in(item.pages[group], key & page_mask);
+    const char* sources[kPackedGroups] = {pattern.source_in(0, first_key)};
+    if constexpr (kPackedGroups > 1) sources[1] = sources[0] + kTileKeys * pattern.token_stride;
+    UNROLL for (int group = 0; group < kPackedGroups && params_.attention.sequences.pages; ++group) {
+      sources[group] = pattern.source_in(item.pages[group], (first_key + group * kTileKeys) & page_mask);
     }
+    UNROLL for (const char*& source : sources) pin(source);
     const int destination = packed_at(slot, 0) + pattern.destination;
 #pragma unroll 1
     for (int done = 0; done < pitch; done += 8 * 16) {

@@ -173,13 +173,6 @@ __global__ void __launch_bounds__(32 * kHopperWarps, 1)
   if (warp >= params.row_warps) {
     give_up_registers<3 * kEvenRegisters - 2 * kRowRegisters>();
     filler.run(schedule, tiles);
-    // This block still has a few tiles to go, and then one about a wave later will start by loading Q.
-    const uint32_t later = blockIdx.x + params.wave_blocks;
-    if (later < gridDim.x) {
-      const int row_threads = 32 * params.row_warps;
-      prefetch_queries(attention, BlockWork(attention, 1, 16 * params.row_warps, kKeys, false, later),
-                       threadIdx.x - row_threads, blockDim.x - row_threads);
-    }
   } else {
     take_registers<kRowRegisters>();
     Group(params, work, warp, starting_sum).run(schedule, tiles);

@@ -15,24 +15,20 @@ DEVICE Column column_of(const BlockWork& work, int row) {
   return {work.batch, work.first_head, work.first_column + min(row, work.columns - 1)};
 }
 
-// Brings a block's query rows into the L2. This is `thread` of the `threads` that do so.
-DEVICE void prefetch_queries(const AttentionParams& params, const BlockWork& work, int thread, int threads) {
-  constexpr int kSharers = 2, kLineValues = 32;
-#pragma unroll 1
-  for (int row = thread / kSharers; row < work.columns; row += threads / kSharers) {
-    const char* start = column_of(work, row).row(params).in(params.q, 0);
-#pragma unroll 1
-    for (int value = thread % kSharers * kLineValues; value < params.q.dim; value += kSharers * kLineValues) {
-      prefetch(start + value * value_bytes(params.q.format));
-    }
-  }
-}
-
 // A stager for the block's `rows`, which are already on their way to the L2. All warps take turns at them.
 template <int kDim>
 DEVICE auto query_stager(const AttentionParams& params, const BlockWork& work, int rows, int warp) {
   const auto column_at = [&work](int row) { return column_of(work, row); };
-  prefetch_queries(params, work, threadIdx.x, blockDim.x);
+  constexpr int kSharers = 2, kLineValues = 32;
+#pragma unroll 1
+  for (int row = threadIdx.x / kSharers; row < min(rows, work.columns); row += blockDim.x / kSharers) {
+    const char* start = column_at(row).row(params).in(params.q, 0);
+#pragma unroll 1
+    for (int value = threadIdx.x % kSharers * kLineValues; value < params.q.dim;
+         value += kSharers * kLineValues) {
+      prefetch(start + value * value_bytes(params.q.format));
+    }
+  }
   using Stager = QueryStager<kDim, kDim >= kRun, decltype(column_at)>;
   return Stager(params, column_at, warp * Stager::kWarpRows, rows, warp_count() * Stager::kWarpRows);
 }

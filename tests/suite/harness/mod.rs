@@ -20,7 +20,7 @@ pub use case::{Case, Mask};
 pub use problem::{Problem, Staged, noise};
 pub use raw::{Arena, Argument};
 pub use status::StatusWord;
-pub use suite::{DEVICES, GPU, GPU_PATHS, HOST, MMA, Need, PATHS, Suite, UNFORCED, data_folder};
+pub use suite::{DEVICES, GPU, GPU_PATHS, HOST, KERNELS, MMA, Need, PATHS, Suite, UNFORCED, data_folder};
 pub use target::{Target, Workspace, judge, judge_log_sum_exps};
 pub use tensors::{DeviceTensor, HostTensor, POISON, Placement};
 

@@ -21,6 +21,8 @@ pub const PATHS: Places = &[
 /// Each path with the planner's own choice of kernel.
 pub const UNFORCED: Places = PATHS.split_at(3).0;
 pub const GPU_PATHS: Places = PATHS.split_at(1).1;
+/// Each GPU kernel by itself.
+pub const KERNELS: Places = &[PATHS[1], PATHS[3], PATHS[4], PATHS[5]];
 pub const MMA: Places = UNFORCED.split_at(2).1;
 pub const DEVICES: Places = &[("cpu", Path::Cpu, None), ("gpu", Path::Vec, None)];
 pub const GPU: Places = DEVICES.split_at(1).1;
