@@ -102,11 +102,22 @@ void other_nodes_are_declined() {
   CHECK(tfa_ggml_prepare(&call, new_node(context, Case()), TFA_DEVICE_GPU + 99) == TFA_NO_DEVICE);
 }
 
+void a_node_without_memory_can_be_asked_about() {
+  const Context context(kContextBytes, true);
+  ggml_tensor* cache = ggml_new_tensor_2d(context, GGML_TYPE_Q8_0, 256, kCapacity);
+  ggml_tensor* source = ggml_new_tensor_2d(context, GGML_TYPE_F32, 256, kRows);
+  ggml_tensor* node =
+      ggml_set_rows(context, cache, source, ggml_new_tensor_1d(context, GGML_TYPE_I64, kRows));
+  tfa_ggml_call call;
+  CHECK(tfa_ggml_prepare(&call, node, TFA_DEVICE_CPU) == TFA_OK);
+}
+
 }  // namespace
 
 int main() {
   served_nodes_match_ggml();
   odd_rows_with_infinities_are_copied();
   other_nodes_are_declined();
+  a_node_without_memory_can_be_asked_about();
   printf("passed, with %d nodes served\n", cases_run);
 }
