@@ -46,14 +46,6 @@ static void compute(const struct ggml_tensor* node) {
   CHECK_OK(tfa_ggml_run(&call, NULL, new_memory(NULL, call.scratch_bytes).data));
 }
 
-static tfa_tensor converted(int32_t (*run)(const tfa_convert_params*), tfa_tensor source, int32_t format) {
-  PARAMS(tfa_convert_params, params);
-  params.source = source;
-  params.destination = new_tensor(NULL, format, source.shape[1], HEADS, DIM);
-  CHECK_OK(run(&params));
-  return params.destination;
-}
-
 static tfa_tensor random_rows(int64_t tokens) {
   const tfa_tensor rows = new_tensor(NULL, TFA_FORMAT_F32, tokens, HEADS, DIM);
   fill_random(rows.data, (size_t)tokens * HEADS * DIM);
@@ -72,7 +64,7 @@ static tfa_tensor filled_cache(int type, int32_t format) {
   node.src[0] = &source;
   node.src[1] = &indices;
   compute(&node);
-  CHECK(memcmp(cache.data, converted(tfa_encode, rows, format).data, cache.bytes) == 0);
+  CHECK(memcmp(cache.data, converted(tfa_encode, rows, format, DIM).data, cache.bytes) == 0);
   return cache;
 }
 
@@ -89,7 +81,7 @@ static void check_pair(int k_type, int32_t k_format, int v_type, int32_t v_forma
 
   tfa_tensor out = random_rows(1);
   struct ggml_tensor q =
-      head_major(k_type == F32 ? fused.q : converted(tfa_rotate, fused.q, TFA_FORMAT_F32), F32);
+      head_major(k_type == F32 ? fused.q : converted(tfa_rotate, fused.q, TFA_FORMAT_F32, DIM), F32);
   struct ggml_tensor k = head_major(fused.k, k_type), v = head_major(fused.v, v_type);
   struct ggml_tensor node = tensor_at(out.data, F32, DIM, HEADS, 1);
   node.op = GGML_OP_FLASH_ATTN_EXT;
@@ -98,7 +90,7 @@ static void check_pair(int k_type, int32_t k_format, int v_type, int32_t v_forma
   node.src[2] = &v;
   memcpy(node.op_params, &fused.scale, sizeof(float));
   compute(&node);
-  if (v_type != F32) out = converted(tfa_unrotate, out, TFA_FORMAT_F32);
+  if (v_type != F32) out = converted(tfa_unrotate, out, TFA_FORMAT_F32, DIM);
   CHECK_CLOSE(out.data, fused.out.data, HEADS * DIM, 1e-5);
 }
 
