@@ -19,10 +19,10 @@ pub unsafe fn copy(problem: &CheckedCopy) {
     let pairs = problem.pairs.as_ref().map(|pairs| unsafe { words::<i32>(pairs, 0) }.as_chunks::<2>().0);
     for side in [Some(&problem.first), problem.second.as_ref()].into_iter().flatten() {
         let (layout, entry_rows) = (side.source.layout, side.entry_rows());
-        let rows = if layout.dim() == 0 { 0 } else { problem.count * entry_rows };
+        let rows = problem.count * entry_rows;
         let work = Work {
             // Pairs may have pages in common, so a task takes the same rows of every page.
-            items: if pairs.is_some() { rows / problem.count } else { rows },
+            items: if pairs.is_some() { entry_rows } else { rows },
             runs: rows.saturating_mul(layout.dim().div_ceil(BLOCK)),
             run_nanoseconds: RUN_NANOSECONDS,
             scatters: false,
