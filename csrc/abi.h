@@ -187,6 +187,9 @@ typedef struct {
 
 typedef enum { kRotateNone, kRotateForward, kRotateInverse } RunRotation;
 
+/** What a turbo encoder tries besides the nearest codes. Pairs need a run whose second half is zeros. */
+typedef enum { kSearchNone, kSearchGains, kSearchPairs } CodeSearch;
+
 typedef struct {
   RowTensor source, destination;
   Divisor runs_per_row, heads;
@@ -196,6 +199,7 @@ typedef struct {
   int32_t run_bytes, row_bytes, aligned_runs;
   RunRotation rotation;
   float gain;
+  CodeSearch search;
 } WriteSide;
 
 typedef struct {
@@ -225,6 +229,7 @@ typedef struct {
   int32_t first_run, start, pairs, interleaved;
   /** The bytes of a row that are written, and whether they are whole 16-byte words in each run. */
   int32_t run_bytes, first_byte, end_byte, aligned_words;
+  CodeSearch search;
 } ShiftParams;
 
 typedef struct {
@@ -268,7 +273,9 @@ const void* turbo_fattn_merge_f16_kernel(void);
 const void* turbo_fattn_merge_outputs_kernel(void);
 const void* turbo_fattn_list_kernel(void);
 const void* turbo_fattn_write_kernel(void);
+const void* turbo_fattn_searching_write_kernel(void);
 const void* turbo_fattn_shift_kernel(void);
+const void* turbo_fattn_searching_shift_kernel(void);
 const void* turbo_fattn_copy_kernel(void);
 const void* turbo_fattn_read_kernel(void);
 

@@ -54,6 +54,16 @@
 // Device: `TFA_DEVICE_GPU + ordinal` is the GPU with that CUDA ordinal.
 #define TFA_DEVICE_GPU 256
 
+// Encoder: the one that the variable TURBO_FATTN_ENCODER names, or else TFA_ENCODER_SEARCH.
+#define TFA_ENCODER_DEFAULT 0
+
+// Encoder: tries several scales, and keeps the turbo codes that fit best. With a head of at most 64 values it
+// leaves noise in the padding, so a reader must pad Q with zeros and drop the output's padding.
+#define TFA_ENCODER_SEARCH 1
+
+// Encoder: takes the nearest turbo code for each value, which gives the bytes of the llama.cpp forks.
+#define TFA_ENCODER_NEAREST 2
+
 // Status: the call is done or, on a GPU, queued.
 #define TFA_OK 0
 
@@ -333,8 +343,8 @@ typedef struct tfa_shift_params {
   struct tfa_memory frequencies;
   // A TFA_ROPE_ value.
   int32_t rope_style;
-  // Must be zero.
-  uint32_t reserved;
+  // A TFA_ENCODER_ value.
+  int32_t encoder;
   // The first rotary value of a head.
   int64_t rope_start;
   // The rotary values of a head. Zero means all from `rope_start` on.
@@ -377,6 +387,10 @@ typedef struct tfa_append_params {
   // With indices, in place of `rows` and under its rules: makes the caches pools of shape [pages, page
   // size, heads, dim]. A token's slot is page * page size + place.
   struct tfa_memory slots;
+  // A TFA_ENCODER_ value.
+  int32_t encoder;
+  // Must be zero.
+  uint32_t reserved;
 } tfa_append_params;
 
 // Rewrites each row of a tensor into the same place in another.
@@ -387,8 +401,8 @@ typedef struct tfa_convert_params {
   void *stream;
   // A TFA_DEVICE_ value.
   int32_t device;
-  // Must be zero.
-  uint32_t reserved;
+  // A TFA_ENCODER_ value, which matters only to tfa_encode and tfa_convert.
+  int32_t encoder;
   // The rows that are read.
   struct tfa_tensor source;
   // The rows that are written. They must not overlap the source.

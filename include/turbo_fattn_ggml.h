@@ -7,7 +7,9 @@
 //   }
 //
 // With turbo types it follows the llama.cpp forks: attention takes Q rotated and leaves its output rotated,
-// and SET_ROWS rotates each 128 values as it stores them.
+// and SET_ROWS rotates each 128 values as it stores them. For the very bytes that a fork's own SET_ROWS
+// writes, set TURBO_FATTN_ENCODER=nearest in the environment, or call.append.encoder to TFA_ENCODER_NEAREST
+// between the two steps.
 #ifndef TURBO_FATTN_GGML_H
 #define TURBO_FATTN_GGML_H
 

@@ -33,7 +33,9 @@ mod tensor;
 
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-pub use ops::{Append, Attention, CopyPages, Outputs, Rope, RopeStyle, RowIndices, Sequences, Shift};
+pub use ops::{
+    Append, Attention, CopyPages, Encoder, Outputs, Rope, RopeStyle, RowIndices, Sequences, Shift,
+};
 pub use plan::Plan;
 pub use runtime::{Buffer, Device, Graph, Stream, convert, decode, encode, merge, rotate, unrotate};
 pub use settings::{MmaKernel, MmaLayout, Path, Settings};

@@ -1,7 +1,8 @@
-//! What a user can change about how attention runs, from code or from the environment.
+//! What a user can change about how operators run, from code or from the environment.
 
 use std::{ffi::OsString, fmt, sync::LazyLock};
 
+use crate::Encoder;
 use crate::error::{Result, ensure, error};
 use crate::limits::MAX_SPLITS;
 
@@ -134,6 +135,25 @@ impl Settings {
             );
         }
         Ok(())
+    }
+}
+
+impl Encoder {
+    /// The encoder that `TURBO_FATTN_ENCODER` names, or else the default. The variable is read once.
+    pub fn from_env() -> Result<Self> {
+        static NAMED: LazyLock<Result<Option<Encoder>>> = LazyLock::new(|| {
+            variable(
+                |name| std::env::var_os(name),
+                "TURBO_FATTN_ENCODER",
+                "search or nearest",
+                |text| match text {
+                    "search" => Some(Encoder::Search),
+                    "nearest" => Some(Encoder::Nearest),
+                    _ => None,
+                },
+            )
+        });
+        NAMED.clone().map(Option::unwrap_or_default)
     }
 }
 

@@ -3,8 +3,8 @@
 // Every step is rounded on its own and in the CPU back end's order, so that both give the same bytes.
 #pragma once
 
-#include "kv/decode.cuh"
 #include "kv/rotation.cuh"
+#include "kv/search.cuh"
 
 namespace turbo_fattn {
 
@@ -48,34 +48,8 @@ DEVICE void store_fields(char* address, bool finite, FieldAt field_at) {
   }
 }
 
-// Finds the number of thresholds that are at most a value, by bisection.
 template <Format kFormat>
-class NearestCode {
- public:
-  DEVICE NearestCode()
-      : before_two_more_([](auto spec, int code) { return spec.threshold(code / 4 * 4 + 1); }),
-        before_one_more_([](auto spec, int code) { return spec.threshold(code / 2 * 2); }) {}
-
-  // The code is the low half of the result. It is counted in the mantissa of 2^23, because the float pipe is
-  // twice as wide as the integer one.
-  DEVICE uint32_t operator()(float value) const {
-    const float middle = FormatSpec<kFormat>::threshold(3 * kHalf / 2 - 1);
-    const float positive = one_if_at_least(value, 0);
-    float code = fmaf(positive, kHalf, 0x1p23f);
-    code = fmaf(one_if_at_least(value, fmaf(positive, 2 * middle, -middle)), kHalf / 2, code);
-    if (kHalf > 4) code = fmaf(one_if_at_least(value, before_two_more_[__float_as_uint(code)]), 2, code);
-    if (kHalf > 2) code += one_if_at_least(value, before_one_more_[__float_as_uint(code)]);
-    return __float_as_uint(code);
-  }
-
- private:
-  static constexpr int kHalf = 1 << (FormatSpec<kFormat>::kBits - 1);
-
-  const LaneTable<kFormat> before_two_more_, before_one_more_;
-};
-
-template <Format kFormat>
-DEVICE uint32_t encode_turbo(Share& x, char* block) {
+DEVICE uint32_t encode_turbo(Share& x, char* block, CodeSearch search) {
   float length = run_length(x);
   bool finite = true;
   if (__any_sync(kAllLanes, !(length < 0x1p39f))) {
@@ -91,12 +65,24 @@ DEVICE uint32_t encode_turbo(Share& x, char* block) {
   UNROLL for (int i = 0; i < kShare; ++i) x[i] = __fmul_rn(x[i], inverse);
   rotate(x);
 
-  const LaneTable<kFormat> squares(
-      [](auto spec, int code) { return spec.centroid(code) * spec.centroid(code); });
   const NearestCode<kFormat> nearest_code;
-  uint32_t codes[kShare];
-  UNROLL for (int i = 0; i < kShare; ++i) codes[i] = nearest_code(x[i]);
-  const float norm = __fdiv_rn(length, root_of_sum([&](int i) { return squares[codes[i]]; }));
+  if (search == kSearchGains) {
+    const float gain = best_gain(x, length, nearest_code);
+    UNROLL for (int i = 0; i < kShare; ++i) x[i] = __fmul_rn(x[i], gain);
+  }
+  uint32_t codes[kShare] = {};
+  float coded_length = search == kSearchPairs ? choose_pairs(x, length, nearest_code, codes) : 0;
+  const bool takes_nearest = coded_length == 0;
+  if (search != kSearchPairs || __any_sync(kAllLanes, takes_nearest)) {
+    const LaneTable<kFormat> squares(
+        [](auto spec, int code) { return spec.centroid(code) * spec.centroid(code); });
+    uint32_t nearest[kShare];
+    UNROLL for (int i = 0; i < kShare; ++i) nearest[i] = nearest_code(x[i]);
+    const float nearest_length = root_of_sum([&](int i) { return squares[nearest[i]]; });
+    UNROLL for (int i = 0; i < kShare; ++i) codes[i] = takes_nearest ? nearest[i] : codes[i];
+    coded_length = takes_nearest ? nearest_length : coded_length;
+  }
+  const float norm = __fdiv_rn(length, coded_length);
   constexpr int kFieldBits = kFormat == kTurbo4 ? 4 : 2;
   store_fields<kFieldBits>(block + kCodesOffset + share_start() * kFieldBits / 8, finite,
                            [&](int i) { return kFormat == kTurbo3 ? codes[i] & 3 : codes[i]; });

@@ -43,19 +43,19 @@ DEVICE void load_share(Share& x, const RowTensor& source, const char* row, int f
   }
 }
 
-// Returns the status bits.
-DEVICE uint32_t encode_share(Share& x, char* run, int format, bool saturate) {
+// The whole warp must call, with the same `format` and `search`. Returns the status bits.
+DEVICE uint32_t encode_share(Share& x, char* run, int format, bool saturate, CodeSearch search) {
   switch (format) {
     case kQ8_0:
       return encode_ggml<kQ8_0>(x, run);
     case kQ4_0:
       return encode_ggml<kQ4_0>(x, run);
     case kTurbo2:
-      return encode_turbo<kTurbo2>(x, run);
+      return encode_turbo<kTurbo2>(x, run, search);
     case kTurbo3:
-      return encode_turbo<kTurbo3>(x, run);
+      return encode_turbo<kTurbo3>(x, run, search);
     case kTurbo4:
-      return encode_turbo<kTurbo4>(x, run);
+      return encode_turbo<kTurbo4>(x, run, search);
     default:
       return encode_plain(x, run, format, saturate);
   }

@@ -18,6 +18,8 @@ DEVICE void turn(float& a, float& b, int offset, float frequency) {
   a = turned;
 }
 
+// A search needs more registers, so calls without one have an instance of their own.
+template <bool kSearches>
 __global__ void shift(const __grid_constant__ ShiftParams params) {
   __shared__ __align__(16) float values[kWriteRuns * kRun];
   __shared__ __align__(16) char encoded[kWriteRuns][kEncodedRunBytes];
@@ -56,7 +58,8 @@ __global__ void shift(const __grid_constant__ ShiftParams params) {
   __syncthreads();
 
   set_quads(x, [&](Quad& quad, int i) { copy_quad(quad, share[i / 4]); });
-  const uint32_t status = encode_share(x, encoded[block_run], cache.format, true);
+  const uint32_t status =
+      encode_share(x, encoded[block_run], cache.format, true, kSearches ? params.search : kSearchNone);
   __syncwarp();
   if (!offset) return;
   const int run_start = run * params.run_bytes;
@@ -69,4 +72,7 @@ __global__ void shift(const __grid_constant__ ShiftParams params) {
 
 }  // namespace turbo_fattn
 
-const void* turbo_fattn_shift_kernel() { return reinterpret_cast<const void*>(turbo_fattn::shift); }
+const void* turbo_fattn_shift_kernel() { return reinterpret_cast<const void*>(turbo_fattn::shift<false>); }
+const void* turbo_fattn_searching_shift_kernel() {
+  return reinterpret_cast<const void*>(turbo_fattn::shift<true>);
+}

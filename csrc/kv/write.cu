@@ -12,6 +12,8 @@ DEVICE bool is_needed(const WriteParams& params, int batch, int key) {
   return key < end && end - key <= params.reach;
 }
 
+// A search needs more registers, so calls without one have an instance of their own.
+template <bool kSearches>
 __global__ void write(const __grid_constant__ WriteParams params) {
   const WriteSide& side = params.sides[blockIdx.y];
   const int run = blockIdx.x * kWriteRuns + threadIdx.x / kRunLanes;
@@ -43,7 +45,8 @@ __global__ void write(const __grid_constant__ WriteParams params) {
 
   __shared__ __align__(16) char encoded[kWriteRuns][kEncodedRunBytes];
   char* bytes = encoded[threadIdx.x / kRunLanes];
-  uint32_t status = encode_share(x, bytes, side.destination.format, params.saturate);
+  uint32_t status =
+      encode_share(x, bytes, side.destination.format, params.saturate, kSearches ? side.search : kSearchNone);
   __syncwarp();
   if (run >= side.runs || row < 0) return;
   if (row < side.capacity) {
@@ -60,4 +63,7 @@ __global__ void write(const __grid_constant__ WriteParams params) {
 
 }  // namespace turbo_fattn
 
-const void* turbo_fattn_write_kernel() { return reinterpret_cast<const void*>(turbo_fattn::write); }
+const void* turbo_fattn_write_kernel() { return reinterpret_cast<const void*>(turbo_fattn::write<false>); }
+const void* turbo_fattn_searching_write_kernel() {
+  return reinterpret_cast<const void*>(turbo_fattn::write<true>);
+}

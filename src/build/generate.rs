@@ -1,6 +1,6 @@
 //! Writes what follows from `spec`: a header of constants, the kernel instances, and Rust's table of them.
 
-use std::fmt::Write;
+use std::fmt::{Debug, Write};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -110,6 +110,8 @@ fn spec_header() -> Result<String> {
     let mut text = String::from("#pragma once\n#include <cstdint>\nnamespace turbo_fattn {\n");
     for (name, value) in [
         ("Run", turbo::BLOCK),
+        ("PairBins", turbo::PAIR_BINS),
+        ("PairReaches", turbo::PAIR_REACHES),
         ("TileKeys", kernels::TILE_KEYS),
         ("TableEntryBytes", kernels::TABLE_ENTRY_BYTES),
         ("CopyTableBytes", kernels::COPY_TABLE_BYTES),
@@ -134,8 +136,15 @@ fn spec_header() -> Result<String> {
     ] {
         writeln!(text, "constexpr uint32_t kStatus{name} = {value};")?;
     }
-    for (name, value) in [("HadamardScale", turbo::HADAMARD_SCALE), ("ZeroLength", turbo::ZERO_LENGTH)] {
+    for (name, value) in [
+        ("HadamardScale", turbo::HADAMARD_SCALE),
+        ("ZeroLength", turbo::ZERO_LENGTH),
+        ("LargestSearchedNorm", turbo::LARGEST_SEARCHED_NORM),
+    ] {
         writeln!(text, "constexpr float k{name} = {value:?}f;")?;
+    }
+    for (name, gains) in [("lower_gain", turbo::LOWER_GAINS), ("higher_gain", turbo::HIGHER_GAINS)] {
+        writeln!(text, "inline {}", table_function("constexpr", "float", name, &gains))?;
     }
     for (name, signs) in [("Before", turbo::SIGNS_BEFORE), ("After", turbo::SIGNS_AFTER)] {
         let (low, high) = (signs as u64, (signs >> 64) as u64);
@@ -166,14 +175,27 @@ fn write_codebook(text: &mut String, codebook: &Codebook) -> Result<()> {
     writeln!(text, "  static constexpr float kHalfGain = {:?}f;", half_gain(codebook))?;
     let centroids: Vec<_> = (0..codebook.levels()).map(|code| codebook.centroid(code)).collect();
     let thresholds: Vec<_> = (0..codebook.levels() - 1).map(|code| codebook.threshold(code)).collect();
-    for (name, values) in [("centroid", centroids), ("threshold", thresholds)] {
-        let list: String = values.iter().map(|value| format!("{value:?}f, ")).collect();
-        writeln!(
-            text,
-            "  static __device__ float {name}(int code) {{ constexpr float all[] = {{{list}}}; return all[code]; }}"
-        )?;
+    let pairs = codebook.pair_table();
+    for function in [
+        table_function("constexpr", "float", "centroid", &centroids),
+        table_function("constexpr", "float", "threshold", &thresholds),
+        table_function("constexpr", "float", "pair_reach", &pairs.reaches),
+        // These two are indexed at run time, so they must be in memory.
+        table_function("static const", "float", "pair_mean", &pairs.means),
+        table_function("static const", "uint8_t", "pair_code", pairs.codes.as_flattened()),
+    ] {
+        writeln!(text, "  static {function}")?;
     }
     Ok(())
+}
+
+/// A device function that returns one of `values`.
+fn table_function(storage: &str, element: &str, name: &str, values: &[impl Debug]) -> String {
+    let suffix = if element == "float" { "f" } else { "" };
+    let list: String = values.iter().map(|value| format!("{value:?}{suffix}, ")).collect();
+    format!(
+        "__device__ {element} {name}(int index) {{ {storage} {element} all[] = {{{list}}}; return all[index]; }}"
+    )
 }
 
 /// The factor under which the centroids lose least by rounding to f16. Dividing it out again is free. It

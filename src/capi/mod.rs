@@ -7,6 +7,7 @@
 mod attention;
 mod copy;
 mod device;
+mod encoder;
 mod failure;
 mod indices;
 mod merge;

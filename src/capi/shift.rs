@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 
 use super::device::borrow_stream;
+use super::encoder::encoder;
 use super::failure::{Outcome, invalid, status_of};
 use super::indices::indices;
 use super::sized::{self, SizedStruct};
@@ -38,8 +39,8 @@ pub struct tfa_shift_params {
     pub frequencies: tfa_memory,
     /// A TFA_ROPE_ value.
     pub rope_style: i32,
-    /// Must be zero.
-    pub reserved: u32,
+    /// A TFA_ENCODER_ value.
+    pub encoder: i32,
     /// The first rotary value of a head.
     pub rope_start: i64,
     /// The rotary values of a head. Zero means all from `rope_start` on.
@@ -78,10 +79,9 @@ pub unsafe extern "C" fn tfa_shift(params: *const tfa_shift_params) -> i32 {
     // SAFETY: the caller vouches for its struct, its stream and its memory.
     status_of(|| unsafe {
         let params = sized::read("params", params)?;
-        sized::check_reserved(params.reserved)?;
         let k_cache = params.k_cache.output("k_cache")?;
         let rope = params.rope(k_cache.as_tensor().layout().dim())?;
-        let mut shift = Shift::new(k_cache, params.offsets.input(), rope);
+        let mut shift = Shift::new(k_cache, params.offsets.input(), rope).encoder(encoder(params.encoder)?);
         if let Some(slots) = indices("slots", &params.slots, params.index_type)? {
             shift = shift.slots(size("count", params.count)?, slots);
         } else if params.count != 0 {

@@ -3,12 +3,13 @@
 use std::ffi::c_void;
 
 use super::device::borrow_stream;
+use super::encoder::encoder;
 use super::failure::{Outcome, invalid, status_of};
 use super::indices::indices;
 use super::sized::{self, SizedStruct};
 use super::status_word::status_word;
 use super::tensor::{size, tfa_memory, tfa_tensor};
-use crate::{Append, MemoryMut, Stream, Tensor, TensorMut};
+use crate::{Append, Encoder, MemoryMut, Stream, Tensor, TensorMut};
 
 /// Quantises new rows into a cache: K and V in one launch, or one of them alone, given as `k`.
 #[repr(C)]
@@ -41,6 +42,10 @@ pub struct tfa_append_params {
     /// With indices, in place of `rows` and under its rules: makes the caches pools of shape [pages, page
     /// size, heads, dim]. A token's slot is page * page size + place.
     pub slots: tfa_memory,
+    /// A TFA_ENCODER_ value.
+    pub encoder: i32,
+    /// Must be zero.
+    pub reserved: u32,
 }
 
 /// Rewrites each row of a tensor into the same place in another.
@@ -53,8 +58,8 @@ pub struct tfa_convert_params {
     pub stream: *mut c_void,
     /// A TFA_DEVICE_ value.
     pub device: i32,
-    /// Must be zero.
-    pub reserved: u32,
+    /// A TFA_ENCODER_ value, which matters only to tfa_encode and tfa_convert.
+    pub encoder: i32,
     /// The rows that are read.
     pub source: tfa_tensor,
     /// The rows that are written. They must not overlap the source.
@@ -99,7 +104,8 @@ pub unsafe extern "C" fn tfa_append(params: *const tfa_append_params) -> i32 {
     // SAFETY: the caller vouches for its struct, its stream and its memory.
     status_of(|| unsafe {
         let params = sized::read("params", params)?;
-        let mut append = params.append_keys()?;
+        sized::check_reserved(params.reserved)?;
+        let mut append = params.append_keys()?.encoder(encoder(params.encoder)?);
         if params.v.is_given() || params.v_cache.is_given() {
             append = append.values(params.v.input("v")?, params.v_cache.output("v_cache")?);
         }
@@ -115,17 +121,17 @@ pub unsafe extern "C" fn tfa_append(params: *const tfa_append_params) -> i32 {
 /// The caller of the entry point vouches for its struct, its stream and its memory.
 unsafe fn convert(
     params: *const tfa_convert_params,
-    operator: impl FnOnce(&Stream, Tensor<'_>, TensorMut<'_>, Option<MemoryMut<'_>>) -> crate::Result<()>,
+    operator: impl FnOnce(Encoder, &Stream, Tensor<'_>, TensorMut<'_>, Option<MemoryMut<'_>>) -> crate::Result<()>,
 ) -> i32 {
     // SAFETY: the caller's promise.
     status_of(|| unsafe {
         let params = sized::read("params", params)?;
-        sized::check_reserved(params.reserved)?;
+        let encoder = encoder(params.encoder)?;
         let (source, destination) =
             (params.source.input("source")?, params.destination.output("destination")?);
         let tensors = [("source", &params.source), ("destination", &params.destination)];
         let stream = borrow_stream(params.device, params.stream, &tensors)?;
-        Ok(operator(&stream, source, destination, status_word(params.status_word))?)
+        Ok(operator(encoder, &stream, source, destination, status_word(params.status_word))?)
     })
 }
 
@@ -133,14 +139,14 @@ unsafe fn convert(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfa_encode(params: *const tfa_convert_params) -> i32 {
     // SAFETY: the caller's promise.
-    unsafe { convert(params, crate::encode) }
+    unsafe { convert(params, Encoder::encode) }
 }
 
 /// Expands rows of any format to f32, f16 or bf16 rows of the same shape. Turbo's rotation is undone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfa_decode(params: *const tfa_convert_params) -> i32 {
     // SAFETY: the caller's promise.
-    unsafe { convert(params, |stream, source, destination, _| crate::decode(stream, source, destination)) }
+    unsafe { convert(params, |_, stream, source, destination, _| crate::decode(stream, source, destination)) }
 }
 
 /// Stores rows of any format in the format of the destination, which has the same shape. If the formats are
@@ -148,7 +154,7 @@ pub unsafe extern "C" fn tfa_decode(params: *const tfa_convert_params) -> i32 {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfa_convert(params: *const tfa_convert_params) -> i32 {
     // SAFETY: the caller's promise.
-    unsafe { convert(params, crate::convert) }
+    unsafe { convert(params, Encoder::convert) }
 }
 
 /// Applies turbo's rotation to f32, f16 or bf16 rows. The destination's head size is the source's, padded to
@@ -156,12 +162,14 @@ pub unsafe extern "C" fn tfa_convert(params: *const tfa_convert_params) -> i32 {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfa_rotate(params: *const tfa_convert_params) -> i32 {
     // SAFETY: the caller's promise.
-    unsafe { convert(params, |stream, source, destination, _| crate::rotate(stream, source, destination)) }
+    unsafe { convert(params, |_, stream, source, destination, _| crate::rotate(stream, source, destination)) }
 }
 
 /// Undoes tfa_rotate. The destination may have the head size from before the padding.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfa_unrotate(params: *const tfa_convert_params) -> i32 {
     // SAFETY: the caller's promise.
-    unsafe { convert(params, |stream, source, destination, _| crate::unrotate(stream, source, destination)) }
+    unsafe {
+        convert(params, |_, stream, source, destination, _| crate::unrotate(stream, source, destination))
+    }
 }

@@ -6,7 +6,9 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use super::rotation::{Block, rotate};
+use super::search::{Levels, length};
 use crate::Format;
+use crate::ops::CodeSearch;
 use crate::spec::turbo::{BLOCK, ZERO_LENGTH};
 use crate::status::{NON_FINITE, SATURATED};
 
@@ -19,7 +21,13 @@ const SHRUNK: f32 = (1u64 << 30) as f32;
 
 /// Fills `bytes` from the start of `values`, which it may change, and returns status bits.
 #[inline(always)]
-pub fn encode_run(format: Format, values: &mut Block, saturate: bool, bytes: &mut [u8]) -> u32 {
+pub fn encode_run(
+    format: Format,
+    values: &mut Block,
+    saturate: bool,
+    search: CodeSearch,
+    bytes: &mut [u8],
+) -> u32 {
     match format {
         Format::F32 | Format::F16 | Format::Bf16 => encode_plain(format, values, saturate, bytes),
         Format::Q8_0 | Format::Q4_0 => {
@@ -29,9 +37,9 @@ pub fn encode_run(format: Format, values: &mut Block, saturate: bool, bytes: &mu
             }
             status
         }
-        Format::Turbo2 => encode_turbo(const { &Levels::<2>::new(Format::Turbo2) }, values, bytes),
-        Format::Turbo3 => encode_turbo(const { &Levels::<4>::new(Format::Turbo3) }, values, bytes),
-        Format::Turbo4 => encode_turbo(const { &Levels::<8>::new(Format::Turbo4) }, values, bytes),
+        Format::Turbo2 => encode_turbo(const { &Levels::<2>::new(Format::Turbo2) }, search, values, bytes),
+        Format::Turbo3 => encode_turbo(const { &Levels::<4>::new(Format::Turbo3) }, search, values, bytes),
+        Format::Turbo4 => encode_turbo(const { &Levels::<8>::new(Format::Turbo4) }, search, values, bytes),
     }
 }
 
@@ -46,7 +54,7 @@ fn largest_magnitude(values: &[f32]) -> f32 {
 }
 
 #[inline(always)]
-fn encode_plain(format: Format, values: &mut Block, saturate: bool, bytes: &mut [u8]) -> u32 {
+pub fn encode_plain(format: Format, values: &mut Block, saturate: bool, bytes: &mut [u8]) -> u32 {
     let (limit, values) = match format {
         Format::F16 => (f16::MAX.to_f32_const(), &mut values[..bytes.len() / 2]),
         Format::Bf16 => (bf16::MAX.to_f32_const(), &mut values[..bytes.len() / 2]),
@@ -121,56 +129,6 @@ fn encode_ggml(format: Format, values: &[f32; 32], block: &mut [u8]) -> u32 {
     store_scale(scale, block)
 }
 
-/// The upper half of a codebook, as arrays.
-struct Levels<const HALF: usize> {
-    centroids: [f32; HALF],
-    /// The least value that gets each code.
-    floors: [f32; HALF],
-}
-
-impl<const HALF: usize> Levels<HALF> {
-    const fn new(format: Format) -> Self {
-        let codebook = format.codebook().expect("a turbo format");
-        assert!(codebook.levels() == 2 * HALF);
-        let mut levels = Self { centroids: [0.0; HALF], floors: [0.0; HALF] };
-        let mut step = 0;
-        while step < HALF {
-            levels.centroids[step] = codebook.centroid(HALF + step);
-            levels.floors[step] = codebook.threshold(HALF + step - 1);
-            step += 1;
-        }
-        levels
-    }
-
-    /// The number of thresholds that are at most `value`, and the magnitude of that code's centroid.
-    #[inline(always)]
-    fn nearest(&self, value: f32) -> (u8, f32) {
-        // A value on a threshold gets the code above it, which for a negative one is nearer zero.
-        let magnitude = f32::from_bits(value.abs().to_bits() - u32::from(value < 0.0));
-        let (mut steps, mut centroid) = (0, self.centroids[0]);
-        for step in 1..HALF {
-            let passed = self.floors[step] <= magnitude;
-            steps += u32::from(passed);
-            centroid = if passed { self.centroids[step] } else { centroid };
-        }
-        let code = if value < 0.0 { HALF as u32 - 1 - steps } else { HALF as u32 + steps };
-        (code as u8, centroid)
-    }
-}
-
-/// The square root of eight sums of 16 consecutive squares, added pairwise.
-#[inline(always)]
-fn length(values: &Block) -> f32 {
-    let mut sums = [0.0; 8];
-    for step in 0..16 {
-        for (part, sum) in sums.iter_mut().enumerate() {
-            let value = values[16 * part + step];
-            *sum += value * value;
-        }
-    }
-    (((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]))).sqrt()
-}
-
 #[inline(always)]
 fn multiply(values: &mut Block, factor: f32) {
     for value in values {
@@ -179,7 +137,12 @@ fn multiply(values: &mut Block, factor: f32) {
 }
 
 #[inline(always)]
-fn encode_turbo<const HALF: usize>(levels: &Levels<HALF>, values: &mut Block, block: &mut [u8]) -> u32 {
+fn encode_turbo<const HALF: usize>(
+    levels: &Levels<HALF>,
+    search: CodeSearch,
+    values: &mut Block,
+    block: &mut [u8],
+) -> u32 {
     let largest = largest_magnitude(values);
     if !largest.is_finite() {
         return mark_non_finite(block);
@@ -192,9 +155,22 @@ fn encode_turbo<const HALF: usize>(levels: &Levels<HALF>, values: &mut Block, bl
     rotate(values);
 
     let mut codes = [0; BLOCK];
-    for (code, value) in codes.iter_mut().zip(values.iter_mut()) {
-        (*code, *value) = levels.nearest(*value);
-    }
+    let paired_length = match search {
+        CodeSearch::None => None,
+        CodeSearch::Gains => {
+            multiply(values, levels.best_gain(values, source_length));
+            None
+        }
+        CodeSearch::Pairs => levels.choose_pairs(values, source_length, &mut codes),
+    };
+    let coded_length = if let Some(length) = paired_length {
+        length
+    } else {
+        for (code, value) in codes.iter_mut().zip(values.iter_mut()) {
+            (*code, *value) = levels.nearest(*value);
+        }
+        length(values)
+    };
     match 2 * HALF {
         4 => pack::<2>(&codes, 0, &mut block[2..]),
         8 => {
@@ -203,7 +179,7 @@ fn encode_turbo<const HALF: usize>(levels: &Levels<HALF>, values: &mut Block, bl
         }
         _ => pack::<4>(&codes, 0, &mut block[2..]),
     }
-    store_scale(source_length / length(values), block)
+    store_scale(source_length / coded_length, block)
 }
 
 /// Packs `BITS` bits of each code, from bit `shift` up, into the start of `bytes`.

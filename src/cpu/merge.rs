@@ -1,7 +1,7 @@
 //! Merges attention over disjoint keys, by weighing each part with its log-sum-exp.
 
 use super::decode::decode_run;
-use super::encode::encode_run;
+use super::encode::encode_plain;
 use super::memory::{row, row_address, row_index, row_mut, runs, slice, store_word};
 use super::simd::Simd;
 use super::threads::for_each_task;
@@ -50,7 +50,7 @@ unsafe fn merge_row<S: Simd>(simd: S, problem: &CheckedMerge, index: [usize; 3])
                 *total += weight * f64::from(value);
             }
         }
-        encode_run(out.format, &mut totals.map(|total| total as f32), false, &mut merged[written]);
+        encode_plain(out.format, &mut totals.map(|total| total as f32), false, &mut merged[written]);
     }
     if let Some(log_sum_exp) = &problem.log_sum_exp {
         // SAFETY: the caller vouches for it.

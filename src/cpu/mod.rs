@@ -9,6 +9,7 @@ mod memory;
 mod merge;
 mod read;
 mod rotation;
+mod search;
 mod share;
 mod shift;
 mod simd;

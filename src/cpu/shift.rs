@@ -99,7 +99,7 @@ fn shift_blocks<S: Simd>(simd: S, problem: &CheckedShift, turns: &[(f64, f64)], 
         rotary[step * pair + apart] = saturate(a * sin + b * cos, &mut status);
     }
     for (run, bytes) in runs() {
-        status |= encode_run(format, &mut values[run], true, &mut blocks[bytes]);
+        status |= encode_run(format, &mut values[run], true, problem.search, &mut blocks[bytes]);
     }
     status
 }

@@ -6,7 +6,7 @@ use half::f16;
 use super::simd::{Portable, Simd, with_best_simd};
 use super::{attention::attend, math, write::write};
 use crate::ops::Transform;
-use crate::{Append, Attention, Format, Layout, RowIndices, Tensor, TensorMut};
+use crate::{Append, Attention, Encoder, Format, Layout, RowIndices, Tensor, TensorMut};
 
 fn random(len: usize, seed: u64) -> Vec<f32> {
     let mut generator = fastrand::Rng::with_seed(seed);
@@ -30,7 +30,7 @@ fn transformed(simd: impl Simd, transform: Transform<'_>, source: Tensor<'_>, fo
 fn encoded(simd: impl Simd, layout: Layout, seed: u64) -> Vec<u32> {
     let values = random(layout.rows() * layout.dim(), seed);
     let source = Tensor::new(&values[..], Layout::packed(Format::F32, layout.shape));
-    transformed(simd, Transform::Encode { status: None }, source, layout.format)
+    transformed(simd, Transform::Encode { encoder: Encoder::Search, status: None }, source, layout.format)
 }
 
 /// A masked and capped call in three splits, with enough work to be shared among threads.
@@ -62,8 +62,8 @@ fn on_threads<T: Send>(threads: usize, body: impl FnOnce() -> T + Send) -> T {
 
 #[test]
 fn portable_code_encodes_and_decodes_to_the_same_bits() {
-    for format in Format::ALL {
-        let layout = Layout::packed(format, [1, 50, 2, if format.is_plain() { 163 } else { 160 }]);
+    for (format, dim) in Format::ALL.into_iter().flat_map(|format| [(format, 64), (format, 160)]) {
+        let layout = Layout::packed(format, [1, 50, 2, if format.is_plain() { dim + 3 } else { dim }]);
         let stored = encoded(Portable, layout, 1);
         assert!(stored == with_best_simd!(simd => encoded(simd, layout, 1)), "encoding {format}");
         let source = Tensor::new(&stored[..], layout);

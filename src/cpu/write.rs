@@ -90,7 +90,7 @@ fn write_row<S: Simd>(simd: S, transfer: &Transfer, saturate: bool, from: &[u8],
             Rotation::Forward => rotate(&mut values),
             Rotation::Inverse => unrotate_head(&mut values, destination.dim() - run * BLOCK),
         }
-        status |= encode_run(destination.format, &mut values, saturate, &mut to[written]);
+        status |= encode_run(destination.format, &mut values, saturate, transfer.search, &mut to[written]);
     }
     status
 }

@@ -396,6 +396,11 @@ pub const kRotateNone: RunRotation = 0;
 pub const kRotateForward: RunRotation = 1;
 pub const kRotateInverse: RunRotation = 2;
 pub type RunRotation = ::std::os::raw::c_uint;
+pub const kSearchNone: CodeSearch = 0;
+pub const kSearchGains: CodeSearch = 1;
+pub const kSearchPairs: CodeSearch = 2;
+#[doc = " What a turbo encoder tries besides the nearest codes. Pairs need a run whose second half is zeros."]
+pub type CodeSearch = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct WriteSide {
@@ -413,6 +418,7 @@ pub struct WriteSide {
     pub aligned_runs: i32,
     pub rotation: RunRotation,
     pub gain: f32,
+    pub search: CodeSearch,
 }
 impl Default for WriteSide {
     fn default() -> Self {
@@ -476,6 +482,7 @@ pub struct ShiftParams {
     pub end_byte: i32,
     #[doc = " The bytes of a row that are written, and whether they are whole 16-byte words in each run."]
     pub aligned_words: i32,
+    pub search: CodeSearch,
 }
 impl Default for ShiftParams {
     fn default() -> Self {
@@ -588,7 +595,9 @@ unsafe extern "C" {
     pub fn turbo_fattn_merge_outputs_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_list_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_write_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_searching_write_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_shift_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_searching_shift_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_copy_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_read_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_error_text(error: i32) -> *const ::std::os::raw::c_char;

@@ -16,8 +16,10 @@ pub(super) static MERGE_F16: Kernel = Kernel::new(ffi::turbo_fattn_merge_f16_ker
 pub(super) static MERGE_OUTPUTS: Kernel = Kernel::new(ffi::turbo_fattn_merge_outputs_kernel);
 pub(super) static LIST: Kernel = Kernel::new(ffi::turbo_fattn_list_kernel);
 pub(super) static SHIFT: Kernel = Kernel::new(ffi::turbo_fattn_shift_kernel);
+pub(super) static SEARCHING_SHIFT: Kernel = Kernel::new(ffi::turbo_fattn_searching_shift_kernel);
 pub(super) static COPY: Kernel = Kernel::new(ffi::turbo_fattn_copy_kernel);
 pub(super) static WRITE: Kernel = Kernel::new(ffi::turbo_fattn_write_kernel);
+pub(super) static SEARCHING_WRITE: Kernel = Kernel::new(ffi::turbo_fattn_searching_write_kernel);
 pub(super) static READ: Kernel = Kernel::new(ffi::turbo_fattn_read_kernel);
 
 pub(super) fn narrow(plan: &NarrowPlan) -> &'static Kernel {

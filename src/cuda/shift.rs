@@ -2,7 +2,7 @@
 
 use super::kernels::{self, Launch};
 use super::params::{divisor, index_list, optional_pointer, pointer, tensor};
-use super::{ffi, queue::CudaQueue};
+use super::{ffi, queue::CudaQueue, write::code_search};
 use crate::spec::{kernels::WRITE_RUNS, turbo::BLOCK};
 use crate::{Result, RopeStyle, ops::CheckedShift};
 
@@ -34,9 +34,11 @@ pub(super) unsafe fn launch(queue: &CudaQueue, problem: &CheckedShift) -> Result
         aligned_words: ((run_bytes | bytes.start | bytes.end).is_multiple_of(16)
             && problem.cache.is_aligned(16))
         .into(),
+        search: code_search(problem.search),
     };
     let blocks = [rows.div_ceil(block_rows), 1];
     let launch = Launch { blocks, warps: WRITE_RUNS / 4, shared_bytes: 0, awaits_previous: true };
+    let kernel = if params.search == ffi::kSearchNone { &kernels::SHIFT } else { &kernels::SEARCHING_SHIFT };
     // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
-    unsafe { kernels::SHIFT.launch(queue, launch, &params) }
+    unsafe { kernel.launch(queue, launch, &params) }
 }

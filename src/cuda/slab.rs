@@ -2,7 +2,7 @@
 
 use super::params::{page_mask, sequence_tables};
 use super::{queue::CudaQueue, write};
-use crate::ops::{CheckedAttention, CheckedWrite, Rotation, Rows, Transfer, View};
+use crate::ops::{CheckedAttention, CheckedWrite, CodeSearch, Rotation, Rows, Transfer, View};
 use crate::plan::expanded_sides;
 use crate::tensor::Region;
 use crate::{Format, Layout, Result};
@@ -41,16 +41,16 @@ pub(super) unsafe fn expand(
             address += layout.bytes();
             let page_mask = page_mask(&source);
             source.layout.shape = [batch, whole.keys, heads, dim];
-            Some((Transfer { source, destination: *view, rotation: Rotation::None }, page_mask))
+            Some((
+                Transfer { source, destination: *view, rotation: Rotation::None, search: CodeSearch::None },
+                page_mask,
+            ))
         });
     let (first, second) = (transfers.next(), transfers.next());
     if let Some((first, page_mask)) = first.filter(|(first, _)| first.runs() > 0) {
         let second = second.map(|(second, _)| second);
         let problem = CheckedWrite { first, second, rows: Rows::From(0), saturate: false, status: None };
-        let mut params = write::params(&problem);
-        for (side, transfer) in params.sides.iter_mut().zip([first, second.unwrap_or(first)]) {
-            (side.gain, side.source.page_mask) = (slab_gain(transfer.source.layout.format), page_mask);
-        }
+        let mut params = write::scaled_params(&problem, slab_gain, page_mask);
         params.sequences = sequence_tables(&whole);
         let reach = whole.sequences.zip(whole.window.filter(|_| whole.queries_are_last));
         params.reach = reach.map_or(i32::MAX, |(sequences, window)| (window + sequences.call_tokens) as i32);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{RowIndices, View};
+use super::{CodeSearch, Encoder, RowIndices, View};
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_KEY_DIM, MAX_ROWS};
 use crate::spec::turbo::BLOCK;
@@ -50,6 +50,7 @@ pub struct Shift<'a> {
     offsets: Memory<'a>,
     rope: Rope<'a>,
     slots: Option<(usize, RowIndices<'a>)>,
+    encoder: Option<Encoder>,
     status: Option<MemoryMut<'a>>,
 }
 
@@ -57,13 +58,18 @@ impl<'a> Shift<'a> {
     /// `k_cache` is `[batch, tokens, heads, dim]` in any format. `offsets` is `i32` `[batch, tokens]` beside
     /// it: each key's new position less its old one.
     pub fn new(k_cache: TensorMut<'a>, offsets: impl Into<Memory<'a>>, rope: Rope<'a>) -> Self {
-        Self { k_cache, offsets: offsets.into(), rope, slots: None, status: None }
+        Self { k_cache, offsets: offsets.into(), rope, slots: None, encoder: None, status: None }
     }
 
     /// Shifts only `count` keys, for each of which `offsets` then has one value. A key's slot is
     /// `batch entry * tokens + token`, which in a pool is `page * page size + place`.
     pub fn slots(self, count: usize, slots: RowIndices<'a>) -> Self {
         Self { slots: Some((count, slots)), ..self }
+    }
+
+    /// Chooses how turbo codes are found, whatever the environment says.
+    pub fn encoder(self, encoder: Encoder) -> Self {
+        Self { encoder: Some(encoder), ..self }
     }
 
     /// A `u32` beside the cache, in which the operator sets [`status`](crate::status) bits.
@@ -100,6 +106,7 @@ impl<'a> Shift<'a> {
             style,
             start,
             size,
+            search: Encoder::or_from_env(self.encoder)?.search(&cache.layout),
             status: View::status(&self.status)?,
         })
     }
@@ -117,6 +124,7 @@ pub(crate) struct CheckedShift {
     /// The rotary values of a head.
     pub start: usize,
     pub size: usize,
+    pub search: CodeSearch,
     pub status: Option<View>,
 }
 

@@ -1,6 +1,6 @@
 //! The arguments of the operators that rewrite rows one by one: append, the conversions and the rotations.
 
-use super::{Indices, RowIndices, View};
+use super::{CodeSearch, Encoder, Indices, RowIndices, View};
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_ROW_VALUES, MAX_ROWS};
 use crate::spec::turbo::BLOCK;
@@ -15,6 +15,7 @@ pub struct Append<'a> {
     first_row: usize,
     indices: Option<RowIndices<'a>>,
     is_paged: bool,
+    encoder: Option<Encoder>,
     status: Option<MemoryMut<'a>>,
 }
 
@@ -22,7 +23,15 @@ impl<'a> Append<'a> {
     /// Writes `k`, `[batch, tokens, heads, dim]` in f32, f16 or bf16, into `k_cache`,
     /// `[batch, capacity, heads, dim]` in any format, from row `first_row` on.
     pub fn at(first_row: usize, k: Tensor<'a>, k_cache: TensorMut<'a>) -> Self {
-        Self { keys: (k, k_cache), values: None, first_row, indices: None, is_paged: false, status: None }
+        Self {
+            keys: (k, k_cache),
+            values: None,
+            first_row,
+            indices: None,
+            is_paged: false,
+            encoder: None,
+            status: None,
+        }
     }
 
     /// The same, into `[batch, tokens]` rows that are read from memory when the operator runs, as a replayed
@@ -39,6 +48,11 @@ impl<'a> Append<'a> {
     /// Also writes `v` into the same rows of `v_cache`.
     pub fn values(self, v: Tensor<'a>, v_cache: TensorMut<'a>) -> Self {
         Self { values: Some((v, v_cache)), ..self }
+    }
+
+    /// Chooses how turbo codes are found, whatever the environment says.
+    pub fn encoder(self, encoder: Encoder) -> Self {
+        Self { encoder: Some(encoder), ..self }
     }
 
     /// A `u32` beside the cache, in which the operator sets [`status`](crate::status) bits.
@@ -77,6 +91,7 @@ impl<'a> Append<'a> {
             View::plain(name, *new)?,
             check_cache(cache_name, cache.as_tensor())?,
             Rotation::None,
+            Encoder::or_from_env(self.encoder)?,
         )?;
         let (new, cache, first_row) = (new.layout, transfer.destination.layout, self.first_row);
         ensure!(
@@ -100,9 +115,9 @@ impl<'a> Append<'a> {
 
 /// An operator that rewrites each row of a tensor into the same place in another.
 pub(crate) enum Transform<'a> {
-    Encode { status: Option<MemoryMut<'a>> },
+    Encode { encoder: Encoder, status: Option<MemoryMut<'a>> },
     Decode,
-    Convert { status: Option<MemoryMut<'a>> },
+    Convert { encoder: Encoder, status: Option<MemoryMut<'a>> },
     Rotate,
     Unrotate,
 }
@@ -110,10 +125,13 @@ pub(crate) enum Transform<'a> {
 impl Transform<'_> {
     pub fn check(&self, source: Tensor<'_>, destination: &TensorMut<'_>) -> Result<CheckedWrite> {
         let decodes = matches!(self, Self::Decode | Self::Convert { .. });
-        let (encodes, status) = match self {
-            Self::Encode { status } | Self::Convert { status } => (true, View::status(status)?),
-            _ => (false, None),
+        let (encoder, status) = match self {
+            Self::Encode { encoder, status } | Self::Convert { encoder, status } => {
+                (Some(*encoder), View::status(status)?)
+            }
+            _ => (None, None),
         };
+        let encodes = encoder.is_some();
         let check_source = if decodes { View::new } else { View::plain };
         let check_destination = if encodes { View::new } else { View::plain };
         let source = check_source("source", source)?;
@@ -141,7 +159,7 @@ impl Transform<'_> {
             source.layout.shape
         );
         Ok(CheckedWrite {
-            first: Transfer::new(source, destination, rotation)?,
+            first: Transfer::new(source, destination, rotation, encoder.unwrap_or_default())?,
             second: None,
             rows: Rows::From(0),
             saturate: encodes,
@@ -165,11 +183,12 @@ pub(crate) struct Transfer {
     pub source: View,
     pub destination: View,
     pub rotation: Rotation,
+    pub search: CodeSearch,
 }
 
 impl Transfer {
-    fn new(source: View, destination: View, rotation: Rotation) -> Result<Self> {
-        let transfer = Self { source, destination, rotation };
+    fn new(source: View, destination: View, rotation: Rotation, encoder: Encoder) -> Result<Self> {
+        let transfer = Self { source, destination, rotation, search: encoder.search(&destination.layout) };
         let (name, shape) = (source.name, source.layout.shape);
         ensure!(shape[2] > 0 && shape[3] > 0, Invalid, "{name}: shape {shape:?} has no values in a token");
         ensure!(

@@ -2,8 +2,8 @@
 
 use crate::ops::{CheckedCopy, CheckedMerge, CheckedWrite, Operands, Transform, View};
 use crate::{
-    Append, Attention, CopyPages, Device, Layout, MemoryMut, Outputs, Plan, Result, Shift, Stream, Tensor,
-    TensorMut,
+    Append, Attention, CopyPages, Device, Encoder, Layout, MemoryMut, Outputs, Plan, Result, Shift, Stream,
+    Tensor, TensorMut,
 };
 
 impl Attention<'_> {
@@ -125,14 +125,7 @@ pub fn convert(
     destination: TensorMut<'_>,
     status: Option<MemoryMut<'_>>,
 ) -> Result<()> {
-    let problem = Transform::Convert { status }.check(source, &destination)?;
-    let (source, destination) = (problem.first.source, problem.first.destination);
-    if source.layout.format != destination.layout.format || problem.first.runs() == 0 {
-        return write(stream, &problem);
-    }
-    admit_write(stream, &problem)?;
-    // SAFETY: every operand was admitted.
-    unsafe { stream.queue.copy(&CheckedCopy::whole(source, destination)?) }
+    Encoder::from_env()?.convert(stream, source, destination, status)
 }
 
 /// Stores f32, f16 or bf16 rows in the format of `destination`, which has the same shape. `status` is a
@@ -143,7 +136,38 @@ pub fn encode(
     destination: TensorMut<'_>,
     status: Option<MemoryMut<'_>>,
 ) -> Result<()> {
-    write(stream, &Transform::Encode { status }.check(source, &destination)?)
+    Encoder::from_env()?.encode(stream, source, destination, status)
+}
+
+impl Encoder {
+    /// [`convert`] with this encoder.
+    pub fn convert(
+        self,
+        stream: &Stream,
+        source: Tensor<'_>,
+        destination: TensorMut<'_>,
+        status: Option<MemoryMut<'_>>,
+    ) -> Result<()> {
+        let problem = Transform::Convert { encoder: self, status }.check(source, &destination)?;
+        let (source, destination) = (problem.first.source, problem.first.destination);
+        if source.layout.format != destination.layout.format || problem.first.runs() == 0 {
+            return write(stream, &problem);
+        }
+        admit_write(stream, &problem)?;
+        // SAFETY: every operand was admitted.
+        unsafe { stream.queue.copy(&CheckedCopy::whole(source, destination)?) }
+    }
+
+    /// [`encode`] with this encoder.
+    pub fn encode(
+        self,
+        stream: &Stream,
+        source: Tensor<'_>,
+        destination: TensorMut<'_>,
+        status: Option<MemoryMut<'_>>,
+    ) -> Result<()> {
+        write(stream, &Transform::Encode { encoder: self, status }.check(source, &destination)?)
+    }
 }
 
 /// Expands rows of any format to f32, f16 or bf16 rows of the same shape. Turbo's rotation is undone.

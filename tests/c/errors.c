@@ -187,6 +187,8 @@ static void append_refuses_bad_arguments(void) {
   valid.k = random_tensor(2);
   valid.k_cache = new_tensor(NULL, TFA_FORMAT_TURBO3, KEYS, HEADS, DIM);
   tfa_append_params params;
+  REFUSES(tfa_append, params.encoder = 3, TFA_INVALID, "encoder:");
+  REFUSES(tfa_append, params.reserved = 1, TFA_INVALID, "reserved:");
   REFUSES(tfa_append, params.first_row = -1, TFA_INVALID, "first_row:");
   REFUSES(tfa_append, params.first_row = KEYS - 1, TFA_INVALID, "k_cache: 2 tokens from row 39");
   REFUSES(tfa_append, params.v = valid.k, TFA_INVALID, "v_cache: the format");
@@ -246,7 +248,7 @@ static void shift_refuses_bad_arguments(void) {
   valid.offsets = new_memory(NULL, 2 * sizeof(int32_t));
   valid.frequencies = new_memory(NULL, DIM / 2 * sizeof(float));
   tfa_shift_params params;
-  REFUSES(tfa_shift, params.reserved = 1, TFA_INVALID, "reserved:");
+  REFUSES(tfa_shift, params.encoder = 3, TFA_INVALID, "encoder:");
   REFUSES(tfa_shift, params.rope_style = 2, TFA_INVALID, "rope_style:");
   REFUSES(tfa_shift, params.rope_start = -2, TFA_INVALID, "rope_start:");
   REFUSES(tfa_shift, params.rope_start = DIM + 2, TFA_INVALID, "rope:");
@@ -264,7 +266,7 @@ static void conversions_refuse_bad_arguments(void) {
   valid.source = random_tensor(2);
   valid.destination = new_tensor(NULL, TFA_FORMAT_F32, 2, HEADS, DIM);
   tfa_convert_params params;
-  REFUSES(tfa_encode, params.reserved = 1, TFA_INVALID, "reserved:");
+  REFUSES(tfa_encode, params.encoder = -1, TFA_INVALID, "encoder:");
   REFUSES(tfa_encode, params.source.format = TFA_FORMAT_Q8_0, TFA_INVALID, "source: the format");
   REFUSES(tfa_decode, params.destination.shape[1] = 1, TFA_INVALID, "destination: shape");
   REFUSES(tfa_convert, params.destination.shape[2] = 1, TFA_INVALID, "destination: shape");

@@ -141,15 +141,20 @@ static inline void fill_random(float* values, size_t count) {
   }
 }
 
-// Whether the relative L2 error is within `limit`.
-static inline int is_close(const float* actual, const float* expected, size_t count, double limit) {
+// In the L2 norm. It is not finite if only zeros were expected.
+static inline double relative_error(const float* actual, const float* expected, size_t count) {
   double error = 0, size = 0;
   for (size_t i = 0; i < count; i++) {
     error += pow((double)actual[i] - expected[i], 2);
     size += pow(expected[i], 2);
   }
-  const int close = size > 0 && sqrt(error / size) <= limit;
-  if (!close) fprintf(stderr, "the error is %g, and the limit %g\n", sqrt(error / size), limit);
+  return sqrt(error / size);
+}
+
+static inline int is_close(const float* actual, const float* expected, size_t count, double limit) {
+  const double error = relative_error(actual, expected, count);
+  const int close = error <= limit;
+  if (!close) fprintf(stderr, "the error is %g, and the limit %g\n", error, limit);
   return close;
 }
 

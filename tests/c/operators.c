@@ -254,6 +254,24 @@ static uint32_t status_of_encoding(float value) {
   return read_status(params.status_word);
 }
 
+// Stores heads of 64 in turbo4 with each operator. The search leaves a fifth of the nearest encoder's error.
+static void check_encoder(int32_t encoder, double least_error, double most_error) {
+  enum { ROWS = 32, HEAD = 64, VALUES = ROWS * HEAD };
+  static float values[VALUES], decoded[VALUES];
+  fill_random(values, VALUES);
+  PARAMS(tfa_append_params, append);
+  PARAMS(tfa_convert_params, convert);
+  append.encoder = convert.encoder = encoder;
+  append.k = convert.source = new_tensor(values, TFA_FORMAT_F32, ROWS, 1, HEAD);
+  for (int way = 0; way < 3; way++) {
+    append.k_cache = convert.destination = new_tensor(NULL, TFA_FORMAT_TURBO4, ROWS, 1, HEAD);
+    CHECK_OK(way == 0 ? tfa_append(&append) : way == 1 ? tfa_encode(&convert) : tfa_convert(&convert));
+    download_decoded(decoded, append.k_cache);
+    const double error = relative_error(decoded, values, VALUES);
+    CHECK(least_error <= error && error <= most_error);
+  }
+}
+
 int main(void) {
   CHECK(strcmp(tfa_version(), TFA_VERSION) == 0);
   fill_random(q, Q_VALUES);
@@ -268,6 +286,9 @@ int main(void) {
   settings_in_code_choose_the_plan();
   a_host_can_rotate_in_its_own_graph();
   append_places_rows();
+  check_encoder(TFA_ENCODER_DEFAULT, 0.015, 0.025);
+  check_encoder(TFA_ENCODER_SEARCH, 0.015, 0.025);
+  check_encoder(TFA_ENCODER_NEAREST, 0.08, 0.11);
   CHECK(status_of_encoding(1) == 0);
   CHECK(status_of_encoding(125000) == TFA_SATURATED);
   CHECK(status_of_encoding(NAN) & TFA_NON_FINITE);

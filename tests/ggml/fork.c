@@ -52,6 +52,21 @@ static tfa_tensor random_rows(int64_t tokens) {
   return rows;
 }
 
+// A host can ask for a fork's own bytes, which differ from those that `cache` has by default.
+static void check_nearest_encoder(const struct ggml_tensor* node, tfa_tensor rows, tfa_tensor cache) {
+  PARAMS(tfa_convert_params, nearest);
+  nearest.encoder = TFA_ENCODER_NEAREST;
+  nearest.source = rows;
+  nearest.destination = new_tensor(NULL, (int32_t)cache.format, KEYS, HEADS, DIM);
+  CHECK_OK(tfa_encode(&nearest));
+  CHECK(memcmp(cache.data, nearest.destination.data, cache.bytes) != 0);
+  tfa_ggml_call call;
+  CHECK_OK(tfa_ggml_prepare(&call, node, TFA_DEVICE_CPU));
+  call.append.encoder = TFA_ENCODER_NEAREST;
+  CHECK_OK(tfa_ggml_run(&call, NULL, NULL));
+  CHECK(memcmp(cache.data, nearest.destination.data, cache.bytes) == 0);
+}
+
 // SET_ROWS gets the heads of a token merged into one row, and must store what encoding each head does.
 static tfa_tensor filled_cache(int type, int32_t format) {
   const tfa_tensor rows = random_rows(KEYS), cache = new_tensor(NULL, format, KEYS, HEADS, DIM);
@@ -65,6 +80,7 @@ static tfa_tensor filled_cache(int type, int32_t format) {
   node.src[1] = &indices;
   compute(&node);
   CHECK(memcmp(cache.data, converted(tfa_encode, rows, format, DIM).data, cache.bytes) == 0);
+  if (type != F32) check_nearest_encoder(&node, rows, cache);
   return cache;
 }
 

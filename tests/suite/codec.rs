@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use turbo_fattn::Format::{self, Bf16, F16, F32};
 use turbo_fattn::status::{NON_FINITE, SATURATED};
-use turbo_fattn::{Path, Stream, Tensor, TensorMut};
+use turbo_fattn::{Encoder, Path, Stream, Tensor, TensorMut};
 
 use crate::harness::{DEVICES, GPU, HostTensor, Outcome, Placement, Suite, Target, noise};
 use crate::properties::random_placement;
@@ -71,7 +71,12 @@ fn encode(target: &Target) -> Outcome {
     let rng = &mut Rng::with_seed(1);
     for (format, dim, plain) in combinations() {
         let source = random_rows(rng, plain, [2, 5, 3, dim]);
-        let (encoded, status) = target.encode(&source, format, random_placement(rng, format.alignment()))?;
+        let (encoded, status) = target.encode_with(
+            Encoder::Nearest,
+            &source,
+            format,
+            random_placement(rng, format.alignment()),
+        )?;
         let differing_bytes = |index| {
             let values: Vec<_> = source.rows().decode(index).iter().map(|&value| value as f32).collect();
             reference::encode(format, &values).iter().zip(encoded.row(index)).filter(|(a, b)| a != b).count()
@@ -128,8 +133,13 @@ fn rotations(target: &Target) -> Outcome {
     Ok(())
 }
 
-fn one_row(values: &[f32; 128]) -> HostTensor {
-    HostTensor::packed(F32, [1, 1, 1, 128], bytemuck::cast_slice(values))
+/// Each format with a whole block, and with the half that gets turbo's pair encoder.
+fn formats_and_heads() -> impl Iterator<Item = (Format, usize)> {
+    Format::ALL.into_iter().flat_map(|format| [(format, 128), (format, 64)])
+}
+
+fn one_row(values: &[f32]) -> HostTensor {
+    HostTensor::packed(F32, [1, 1, 1, values.len()], bytemuck::cast_slice(values))
 }
 
 fn spike(value: f32) -> [f32; 128] {
@@ -137,7 +147,7 @@ fn spike(value: f32) -> [f32; 128] {
 }
 
 fn extreme_rows(target: &Target) -> Outcome {
-    for format in Format::ALL {
+    for (format, dim) in formats_and_heads() {
         // The largest value that the format's f16 can stand for.
         let reach = match format {
             F32 | Bf16 => f32::INFINITY,
@@ -147,9 +157,12 @@ fn extreme_rows(target: &Target) -> Outcome {
         };
         let spikes = [20_000.0, 125_000.0, -125_000.0, 1e7, 1e30].map(spike);
         for values in spikes.into_iter().chain([0.0, 1e-9, 1e-20, 1e-42].map(|value| [value; 128])) {
-            let (encoded, status) = target.encode(&one_row(&values), format, Placement::default())?;
+            let (encoded, status) = target.encode(&one_row(&values[..dim]), format, Placement::default())?;
             let (decoded, peak) = (encoded.values(), values[37]);
-            let wanted = if peak.abs() > reach { SATURATED } else { 0 };
+            // Paired codes can hold a longer row, as their norm is smaller.
+            let is_paired =
+                format.is_turbo() && dim == 64 && (decoded[37] / f64::from(peak) - 1.0).abs() < 1e-3;
+            let wanted = if peak.abs() > reach && !is_paired { SATURATED } else { 0 };
             let keeps_shape = if peak.abs() < 1.0 {
                 decoded.iter().all(|value| value.abs() <= 2.0 * f64::from(peak))
             } else {
@@ -158,7 +171,7 @@ fn extreme_rows(target: &Target) -> Outcome {
             target.expect(
                 status == wanted && keeps_shape && decoded.iter().all(|value| value.is_finite()),
                 format_args!(
-                    "{format} stores {peak:e} finitely with status {wanted} (got {:e}, {status})",
+                    "{format} x{dim} stores {peak:e} finitely with status {wanted} (got {:e}, {status})",
                     decoded[37]
                 ),
             );
@@ -168,13 +181,14 @@ fn extreme_rows(target: &Target) -> Outcome {
 }
 
 fn non_finite_rows(target: &Target) -> Outcome {
-    for format in Format::ALL {
+    for (format, dim) in formats_and_heads() {
         for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-            let (encoded, status) = target.encode(&one_row(&spike(bad)), format, Placement::default())?;
+            let (encoded, status) =
+                target.encode(&one_row(&spike(bad)[..dim]), format, Placement::default())?;
             let stored = encoded.values()[37];
             target.expect(
                 status == NON_FINITE && !stored.is_finite(),
-                format_args!("{format} keeps and reports {bad} (got {stored}, status {status})"),
+                format_args!("{format} x{dim} keeps and reports {bad} (got {stored}, status {status})"),
             );
         }
     }
@@ -182,7 +196,7 @@ fn non_finite_rows(target: &Target) -> Outcome {
 }
 
 /// The first row in which two tensors differ. NaNs of a plain format are alike, whatever their payloads.
-fn first_difference(gpu: &HostTensor, cpu: &HostTensor) -> Result<(), String> {
+pub fn first_difference(gpu: &HostTensor, cpu: &HostTensor) -> Result<(), String> {
     let format = cpu.layout.format;
     let is_nan = |bytes| format.is_plain() && reference::decode(format, bytes, 1)[0].is_nan();
     for index in cpu.indices() {
@@ -204,19 +218,22 @@ fn encode_matches_the_cpu(target: &Target) -> Outcome {
     let mut sources: Vec<_> = combinations()
         .map(|(format, dim, plain)| (format, random_rows(rng, plain, [1, 9, 3, dim])))
         .collect();
-    for format in Format::ALL {
-        sources.push((format, random_rows(rng, F32, [1, 300, 4, 128])));
+    for (format, dim) in formats_and_heads() {
+        sources.push((format, random_rows(rng, F32, [1, 300, 4, dim])));
         let spikes = [0.5, -0.5, 125_000.0, 1e7, 1e30, f32::MAX, f32::NAN, f32::INFINITY].map(spike);
         let constants = [0.0, -0.0, 1e-6, 1e-9, 1e-12, 1e-42].map(|value| [value; 128]);
         let ties = std::array::from_fn(|i| if i % 2 == 0 { -3.0 } else { 3.0 });
-        sources
-            .extend(spikes.iter().chain(&constants).chain([&ties]).map(|values| (format, one_row(values))));
+        sources.extend(
+            spikes.iter().chain(&constants).chain([&ties]).map(|values| (format, one_row(&values[..dim]))),
+        );
     }
-    for (format, source) in sources {
-        let (on_gpu, gpu_status) = target.encode(&source, format, Placement::default())?;
-        let (on_cpu, cpu_status) = cpu.encode(&source, format, Placement::default())?;
+    for (&(format, ref source), encoder) in
+        sources.iter().flat_map(|source| [(source, Encoder::Search), (source, Encoder::Nearest)])
+    {
+        let (on_gpu, gpu_status) = target.encode_with(encoder, source, format, Placement::default())?;
+        let (on_cpu, cpu_status) = cpu.encode_with(encoder, source, format, Placement::default())?;
         let what = format!(
-            "{} {:?} with {:e} to {format}",
+            "{} {:?} with {:e} to {format} by {encoder:?}",
             source.layout.format,
             source.layout.shape,
             source.rows().decode([0; 3])[37]

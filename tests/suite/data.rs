@@ -1,5 +1,6 @@
 //! The conformance vectors that a llama.cpp fork wrote, and tensors recorded from a real model.
 
+use turbo_fattn::Encoder;
 use turbo_fattn::Format::{self, F16, F32, Q4_0, Q8_0, Turbo2, Turbo3, Turbo4};
 
 use crate::codec::transform;
@@ -119,7 +120,7 @@ fn block_vectors(target: &Target) -> Outcome {
         target.expect_close(&back.values(), &x.values(), 1e-6, format_args!("{name}: unrotate"));
         for format in QUANTISED {
             let stored = HostTensor::packed(format, x.layout.shape, &file.tensor(format.name())?.bytes);
-            let (encoded, _) = target.encode(&x, format, Placement::default())?;
+            let (encoded, _) = target.encode_with(Encoder::Nearest, &x, format, Placement::default())?;
             let differing: Vec<_> = x.indices().filter(|&row| encoded.row(row) != stored.row(row)).collect();
             let (count, first) = (differing.len(), differing.first());
             target.expect(

@@ -26,6 +26,7 @@ mod barriers;
 mod codec;
 mod copy;
 mod data;
+mod encoders;
 mod hard_cases;
 mod instances;
 mod large;
@@ -50,7 +51,9 @@ use std::process::ExitCode;
 use harness::Suite;
 
 fn main() -> ExitCode {
-    if let Some(code) = harness::child::serve(&[streams::FIRST_CALL, settings::FROM_ENVIRONMENT]) {
+    if let Some(code) =
+        harness::child::serve(&[streams::FIRST_CALL, settings::FROM_ENVIRONMENT, encoders::FROM_ENVIRONMENT])
+    {
         return code;
     }
     let mut suite = Suite::default();
@@ -77,6 +80,7 @@ fn main() -> ExitCode {
         shift::register,
         copy::register,
         codec::register,
+        encoders::register,
         append::register,
         bad_attention::register,
         bad_sequences::register,

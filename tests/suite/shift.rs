@@ -1,10 +1,10 @@
 //! A shifted key is as near the turned one as its format allows, and no other byte changes.
 
 use fastrand::Rng;
-use turbo_fattn::Format::{self, F16, F32, Q8_0, Turbo3, Turbo4};
+use turbo_fattn::Format::{self, F16, F32, Q8_0, Turbo2, Turbo3, Turbo4};
 use turbo_fattn::RopeStyle::{self, Interleaved, Neox};
 use turbo_fattn::status::{NON_FINITE, ROW_OUT_OF_RANGE, SATURATED};
-use turbo_fattn::{Buffer, Rope, RowIndices, Shift};
+use turbo_fattn::{Buffer, Encoder, Rope, RowIndices, Shift};
 
 use crate::harness::{DEVICES, HostTensor, Outcome, Placement, StatusWord, Suite, Target, noise};
 use crate::properties::random_placement;
@@ -17,6 +17,7 @@ pub fn register(suite: &mut Suite) {
         [formats_and_rotary_sizes, many_keys, slots, slots_out_of_range, slot_named_twice]
     );
     tests!(suite, DEVICES, [status_bits, key_reaches_its_new_position, drift_over_twenty_shifts]);
+    tests!(suite, DEVICES, [encodes_as_it_is_told]);
 }
 
 /// What f32 arithmetic may add to the error of a format.
@@ -70,6 +71,17 @@ fn shifted(
     offsets: &[i32],
     slots: &Slots,
 ) -> Outcome<(HostTensor, u32)> {
+    shifted_with(Encoder::Search, target, keys, rotary, offsets, slots)
+}
+
+fn shifted_with(
+    encoder: Encoder,
+    target: &Target,
+    keys: &HostTensor,
+    rotary: Rotary,
+    offsets: &[i32],
+    slots: &Slots,
+) -> Outcome<(HostTensor, u32)> {
     let stream = &target.stream;
     let (mut cache, mut status) = (keys.upload(stream)?, StatusWord::new(stream)?);
     let (count, offsets) = (offsets.len(), Buffer::from_slice(stream, offsets)?);
@@ -80,7 +92,7 @@ fn shifted(
         Slots::I64(slots) => Buffer::from_slice(stream, slots)?,
     };
     let rope = Rope::new(rotary.style, rotary.size, &frequencies).starting_at(rotary.start);
-    let shift = Shift::new(cache.tensor_mut(), &offsets, rope).status(&mut status.0);
+    let shift = Shift::new(cache.tensor_mut(), &offsets, rope).encoder(encoder).status(&mut status.0);
     match slots {
         Slots::All => shift,
         Slots::I32(_) => shift.slots(count, RowIndices::I32((&listed).into())),
@@ -210,6 +222,27 @@ fn status_bits(target: &Target) -> Outcome {
         let claim =
             format!("{value} in {format}: status {status:#x} is {wanted:#x}, and only a NaN gives NaN");
         target.expect(status == wanted && is_finite == value.is_finite(), claim);
+    }
+    Ok(())
+}
+
+/// A head of 64 starts with the pair encoder's noise in its padding, which must not be passed on.
+fn encodes_as_it_is_told(target: &Target) -> Outcome {
+    let (rng, place) = (&mut Rng::with_seed(8), Placement::default());
+    for (format, dim) in [Turbo2, Turbo3, Turbo4].into_iter().flat_map(|format| [(format, 64), (format, 128)])
+    {
+        let (rotary, shape) = (Rotary { size: dim, ..WHOLE_HEAD }, [1, 100, 2, dim]);
+        let (keys, _) = target.encode_with(Encoder::Search, &random_keys(rng, F32, shape), format, place)?;
+        let mut turned = HostTensor::new(F32, shape, place);
+        turned.fill(|index| narrow(&rotary.turn(&keys.rows().decode(index), -50)));
+        for encoder in [Encoder::Search, Encoder::Nearest] {
+            let (after, _) = shifted_with(encoder, target, &keys, rotary, &[-50; 100], &Slots::All)?;
+            let (expected, _) = target.encode_with(encoder, &turned, format, place)?;
+            // The turn is rounded otherwise here, which can change a code or a norm.
+            let differing = keys.indices().filter(|&index| after.row(index) != expected.row(index)).count();
+            target
+                .expect(differing <= 4, format_args!("{encoder:?} {format} x{dim}: {differing} rows differ"));
+        }
     }
     Ok(())
 }

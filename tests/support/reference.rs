@@ -114,7 +114,7 @@ pub fn encode(format: Format, values: &[f32]) -> Vec<u8> {
             Format::F16 => bytes.extend(f16::from_f32(block[0]).to_le_bytes()),
             Format::Bf16 => bytes.extend(bf16::from_f32(block[0]).to_le_bytes()),
             Format::Q8_0 | Format::Q4_0 => bytes.extend(encode_ggml(format, block)),
-            _ => bytes.extend(encode_turbo(format, block)),
+            _ => bytes.extend(encode_turbo(format, block, 1.0)),
         }
     }
     bytes
@@ -135,12 +135,13 @@ fn encode_ggml(format: Format, block: &[f32]) -> Vec<u8> {
     bytes
 }
 
-fn encode_turbo(format: Format, block: &[f32]) -> Vec<u8> {
+/// The nearest codes for the rotated unit vector times `gain`.
+pub fn encode_turbo(format: Format, block: &[f32], gain: f64) -> Vec<u8> {
     let (centroids, thresholds) = levels(format).expect("a turbo format");
     let (centroids, thresholds) = (mirrored(centroids, None), mirrored(thresholds, Some(0.0)));
     let values = widen(block);
     let size = length(values.iter().copied());
-    let unit: Vec<f64> = values.iter().map(|x| if size > 1e-10 { x / size } else { 0.0 }).collect();
+    let unit: Vec<f64> = values.iter().map(|x| if size > 1e-10 { gain * x / size } else { 0.0 }).collect();
     let codes: Vec<u8> =
         rotate(&unit).iter().map(|u| thresholds.iter().filter(|&limit| limit <= u).count() as u8).collect();
     let norm = size / length(codes.iter().map(|&code| centroids[usize::from(code)]));

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::column::Column;
 use super::softmax::Softmax;
-use crate::cpu::encode::encode_run;
+use crate::cpu::encode::encode_plain;
 use crate::cpu::memory::{Scratch, row_mut, runs, slice, slice_mut, store_word, words};
 use crate::cpu::rotation::unrotate;
 use crate::limits::MAX_VALUE_DIM;
@@ -43,7 +43,7 @@ pub unsafe fn finish(problem: &CheckedAttention, column: &Column, softmax: Softm
         if problem.unrotate_output {
             unrotate(&mut values);
         }
-        encode_run(out.format, &mut values, false, &mut row[bytes]);
+        encode_plain(out.format, &mut values, false, &mut row[bytes]);
     }
 }
 
@@ -61,7 +61,7 @@ pub unsafe fn fail(problem: &CheckedAttention, batch: usize, tokens: Range<usize
         // SAFETY: the caller vouches for it.
         let row = unsafe { row_mut(&problem.out, index) };
         for bytes in runs(out.format, out.dim()) {
-            encode_run(out.format, &mut [f32::NAN; BLOCK], false, &mut row[bytes]);
+            encode_plain(out.format, &mut [f32::NAN; BLOCK], false, &mut row[bytes]);
         }
         if let Some(log_sum_exp) = &problem.log_sum_exp {
             // SAFETY: the caller vouches for it.

@@ -4,7 +4,8 @@ use std::{cell::RefCell, fmt::Display};
 
 use turbo_fattn::Format::{self, Bf16, F16, F32, Q4_0, Q8_0, Turbo2, Turbo3, Turbo4};
 use turbo_fattn::{
-    Attention, Buffer, Device, ErrorKind, Layout, MemoryMut, MmaKernel, Path, Plan, Settings, Stream, Tensor,
+    Attention, Buffer, Device, Encoder, ErrorKind, Layout, MemoryMut, MmaKernel, Path, Plan, Settings,
+    Stream, Tensor,
 };
 
 use super::{Case, HostTensor, Outcome, POISON, Placement, Problem};
@@ -303,10 +304,20 @@ impl Target {
         format: Format,
         place: Placement,
     ) -> Outcome<(HostTensor, u32)> {
+        self.encode_with(Encoder::from_env()?, source, format, place)
+    }
+
+    pub fn encode_with(
+        &self,
+        encoder: Encoder,
+        source: &HostTensor,
+        format: Format,
+        place: Placement,
+    ) -> Outcome<(HostTensor, u32)> {
         let stream = &self.stream;
         let mut encoded = HostTensor::guarded(format, source.layout.shape, place).upload(stream)?;
         let mut status = Buffer::zeroed(stream, 4)?;
-        turbo_fattn::encode(
+        encoder.encode(
             stream,
             source.upload(stream)?.tensor(),
             encoded.tensor_mut(),
