@@ -69,7 +69,7 @@ class Ring : public RingBase {
     const CopyPattern pattern = describe_copies();
     if (role_.member == 0 && lane_index() < params_.slots) {
       init_barrier(full_barrier(lane_index()), 1);
-      init_barrier(empty_barrier(lane_index()), params_.team_warps.value);
+      init_barrier(empty_barrier(lane_index()), 32 * params_.team_warps.value);
       fence_before_async_access();
     }
 #pragma unroll 1
@@ -111,8 +111,7 @@ class Ring : public RingBase {
   }
 
   DEVICE void release() {
-    __syncwarp();
-    if (lane_index() == 0) arrive(empty_barrier(slot_));
+    arrive(empty_barrier(slot_));
     step();
   }
 
