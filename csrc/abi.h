@@ -40,6 +40,8 @@ typedef struct {
   int32_t call_keys, earlier_keys, launch_keys;
   /** Whether positions move with a sequence's length. */
   int32_t queries_are_last;
+  /** If not null, keys from this one on count for positions, but are stored elsewhere. */
+  const int32_t* stored_end;
 } SequenceTables;
 
 /** The columns and the split that a block serves, or a token whose splits must be merged. */
@@ -82,6 +84,8 @@ typedef struct {
   /** The largest `int32_t` for no window. `least_end` is 0 for causal attention, and otherwise that too. */
   int32_t window, least_end;
   int32_t rotate_query, unrotate_output;
+  /** If present, f32 scores in base 2 that each query adds to those of each run of keys. */
+  RowTensor run_scores;
 } AttentionParams;
 
 typedef struct {
@@ -149,9 +153,9 @@ typedef struct {
   int32_t paired_tokens;
   /** A team's tiles, at least 1, that are fetched into the L2 before the previous kernel has ended. */
   int32_t early_tiles;
-  /** Byte offsets in shared memory. */
+  /** Byte offsets in shared memory. At the end, softmax states take the place of the tables. */
   int32_t k_table, v_table, copy_table, barriers, ring;
-  int32_t query_rows, query_scales, result_rows, result_states;
+  int32_t query_rows, query_scales, result_rows;
   /** The most columns that a block has for one head. */
   Divisor block_columns;
   /** Whether the query rows lie in slots that later tiles need. */
@@ -309,6 +313,7 @@ int32_t turbo_fattn_event_create(void** event);
 int32_t turbo_fattn_event_destroy(void* event);
 int32_t turbo_fattn_event_record(void* event, void* stream);
 int32_t turbo_fattn_event_milliseconds(void* start, void* end, float* milliseconds);
+int32_t turbo_fattn_is_capturing(void* stream, int32_t* capturing);
 int32_t turbo_fattn_capture_begin(void* stream);
 int32_t turbo_fattn_capture_end(void* stream, void** executable);
 int32_t turbo_fattn_graph_launch(void* executable, void* stream);

@@ -128,6 +128,12 @@ int32_t turbo_fattn_event_milliseconds(void* start, void* end, float* millisecon
   return cudaEventElapsedTime(milliseconds, as_event(start), as_event(end));
 }
 
+int32_t turbo_fattn_is_capturing(void* stream, int32_t* capturing) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  const cudaError_t error = cudaStreamIsCapturing(as_stream(stream), &status);
+  *capturing = status != cudaStreamCaptureStatusNone;
+  return error;
+}
 int32_t turbo_fattn_capture_begin(void* stream) {
   return cudaStreamBeginCapture(as_stream(stream), cudaStreamCaptureModeThreadLocal);
 }

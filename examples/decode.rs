@@ -1,4 +1,4 @@
-//! Quantises keys and values into a cache of each turbo format, and decodes from it.
+//! Quantises keys and values into a `KvCache` of each of several formats, and decodes from it.
 //!
 //!     cargo run --release --example decode [FILE.safetensors]
 
@@ -6,11 +6,11 @@ mod support;
 
 use std::{env, process::ExitCode, time::Duration};
 
-use anyhow::{Result, bail, ensure};
-use turbo_fattn::{Append, Attention, Buffer, Format, Layout, Path, Stream, Tensor, TensorMut, status};
+use anyhow::{Error, Result, bail, ensure};
+use turbo_fattn::{Buffer, Format, KvCache, KvCacheBuilder, Stream, Tensor, TensorMut, status};
 
-use support::Inputs;
-use support::reference::{Rows, error_limit};
+use support::reference::error_limit;
+use support::{Inputs, Values, saved_cache};
 
 const USAGE: &str = "\
 usage: decode [FILE.safetensors]
@@ -20,80 +20,66 @@ The queries are the last tokens, and attention is causal. Without a file, the in
 
 const TIMED_CALLS: u32 = 20;
 
-/// One layer's keys and values on the device.
-struct Cache {
-    k: Buffer,
-    v: Buffer,
-    k_layout: Layout,
-    v_layout: Layout,
-}
+fn fill_cache(
+    stream: &Stream,
+    Inputs { k, v, scale, .. }: &Inputs,
+    [keys, values]: [Format; 2],
+) -> Result<KvCache> {
+    // Shapes are [batch, tokens, heads, head size].
+    let [_, tokens, heads, dim] = k.layout.shape;
+    let builder = KvCache::builder(heads, dim).value_dim(v.layout.dim()).capacity(tokens).scale(*scale);
+    let mut cache = builder.formats(keys, values).build(stream)?;
 
-struct Decoded {
-    out: Vec<f32>,
-    path: Path,
-    time: Duration,
-}
-
-fn fill_cache(stream: &Stream, inputs: &Inputs, format: Format) -> Result<Cache> {
-    let new_k = Buffer::from_slice(stream, &inputs.k.values)?;
-    let new_v = Buffer::from_slice(stream, &inputs.v.values)?;
-
-    // Shapes are [batch, tokens, heads, head size]. This cache has room for exactly the new tokens.
-    let k_layout = Layout::packed(format, inputs.k.layout.shape);
-    let v_layout = Layout::packed(format, inputs.v.layout.shape);
-    let mut k = Buffer::zeroed(stream, k_layout.bytes())?;
-    let mut v = Buffer::zeroed(stream, v_layout.bytes())?;
-    let mut flags = Buffer::zeroed(stream, size_of::<u32>())?;
-
-    Append::at(0, Tensor::new(&new_k, inputs.k.layout), TensorMut::new(&mut k, k_layout))
-        .values(Tensor::new(&new_v, inputs.v.layout), TensorMut::new(&mut v, v_layout))
-        .status(&mut flags)
-        .run(stream)?;
-    if flags.to_vec::<u32>()?[0] & status::SATURATED != 0 {
-        eprintln!("warning: some rows are too large for {format}, and were stored scaled down");
+    let (new_k, new_v) = (Buffer::from_slice(stream, &k.values)?, Buffer::from_slice(stream, &v.values)?);
+    cache.append(Tensor::new(&new_k, k.layout), Tensor::new(&new_v, v.layout))?;
+    if cache.status()? & status::SATURATED != 0 {
+        eprintln!("warning: some values are too large for {keys}/{values}, and were stored smaller");
     }
-    Ok(Cache { k, v, k_layout, v_layout })
+    Ok(cache)
 }
 
-fn decode(stream: &Stream, inputs: &Inputs, cache: &Cache) -> Result<Decoded> {
-    let q = Buffer::from_slice(stream, &inputs.q.values)?;
-    let attention = Attention::new(
-        Tensor::new(&q, inputs.q.layout),
-        Tensor::new(&cache.k, cache.k_layout),
-        Tensor::new(&cache.v, cache.v_layout),
-    )
-    .scale(inputs.scale)
-    .causal(true);
-
-    // Operators never allocate: the plan says how much scratch memory this one needs.
-    let out_layout = inputs.out_layout();
-    let plan = attention.plan(stream.device(), out_layout)?;
-    let mut workspace = Buffer::zeroed(stream, plan.workspace_bytes())?;
+/// Returns the output, and the time of a call.
+fn decode(stream: &Stream, inputs: &Inputs, cache: &mut KvCache) -> Result<(Vec<f32>, Duration)> {
+    let (q, out_layout) = (Buffer::from_slice(stream, &inputs.q.values)?, inputs.out_layout());
     let mut out = Buffer::zeroed(stream, out_layout.bytes())?;
-
-    let mut run = || attention.run(stream, TensorMut::new(&mut out, out_layout), &mut workspace);
+    let mut attend = || cache.attend(Tensor::new(&q, inputs.q.layout), TensorMut::new(&mut out, out_layout));
     // The first call loads the kernels, so it is not timed.
-    run()?;
-    let time = stream.time(|| (0..TIMED_CALLS).try_for_each(|_| run()))? / TIMED_CALLS;
-    Ok(Decoded { out: out.to_vec()?, path: plan.path(), time })
+    attend()?;
+    let time = stream.time(|| (0..TIMED_CALLS).try_for_each(|_| attend()))? / TIMED_CALLS;
+    Ok((out.to_vec()?, time))
 }
 
-fn report(stream: &Stream, inputs: &Inputs, format: Format) -> Result<()> {
-    let cache = fill_cache(stream, inputs, format)?;
-    let Decoded { out, path, time } = decode(stream, inputs, &cache)?;
+/// The keys and values that the cache's bytes stand for, read from its saved file.
+fn stored_values(inputs: &Inputs, cache: &KvCache) -> Result<[Values; 2]> {
+    let file = saved_cache::file_of(cache).map_err(Error::from_boxed)?;
+    let tokens = saved_cache::tokens(&file).map_err(Error::msg)?;
+    Ok([0, 1].map(|side| Values {
+        values: tokens
+            .iter()
+            .flat_map(|token| token.sides[side].iter().flatten())
+            .map(|&value| value as f32)
+            .collect(),
+        layout: [&inputs.k, &inputs.v][side].layout,
+    }))
+}
 
-    let stored_k = Rows { bytes: &cache.k.to_vec()?, layout: cache.k_layout };
-    let stored_v = Rows { bytes: &cache.v.to_vec()?, layout: cache.v_layout };
-    let error = inputs.error(&out, stored_k, stored_v);
+fn report(stream: &Stream, inputs: &Inputs, formats @ [keys, values]: [Format; 2]) -> Result<()> {
+    let mut cache = fill_cache(stream, inputs, formats)?;
+    let (out, time) = decode(stream, inputs, &mut cache)?;
+
+    let [stored_k, stored_v] = stored_values(inputs, &cache)?;
+    let error = inputs.error(&out, stored_k.rows(), stored_v.rows());
     let loss = inputs.error(&out, inputs.k.rows(), inputs.v.rows());
 
-    let bytes = (cache.k.len() + cache.v.len()) as f64;
+    let (path, bytes) = (cache.path(inputs.q.layout)?, cache.bytes() as f64);
     let f16_bytes = 2.0 * (inputs.k.values.len() + inputs.v.values.len()) as f64;
     let (megabytes, percent, us) = (bytes / 1e6, 100.0 * bytes / f16_bytes, time.as_secs_f64() * 1e6);
-    println!("{format}  {path:>4}  {megabytes:8.2}  {percent:5.1}%  {us:9.1}  {error:7.1e}  {loss:5.3}");
+    println!(
+        "{keys:6}  {values}  {path:>4}  {megabytes:8.2}  {percent:5.1}%  {us:9.1}  {error:7.1e}  {loss:5.3}"
+    );
 
-    let limit = error_limit(path, format, format, Format::F32, cache.k_layout.tokens());
-    ensure!(error <= limit, "{format}: the error of {error:.1e} passes the limit of {limit:.0e}");
+    let limit = error_limit(path, keys, values, Format::F32, cache.capacity());
+    ensure!(error <= limit, "{keys}/{values}: the error of {error:.1e} passes the limit of {limit:.0e}");
     Ok(())
 }
 
@@ -112,9 +98,12 @@ fn run() -> Result<()> {
     let ([_, queries, q_heads, dim], [_, keys, kv_heads, _]) = (inputs.q.layout.shape, inputs.k.layout.shape);
     println!("queries: {queries}, keys: {keys}, heads: {q_heads} over {kv_heads}, head size: {dim}\n");
 
-    println!("format  path  cache MB  of f16  us a call    error   loss");
-    for format in [Format::Turbo4, Format::Turbo3, Format::Turbo2] {
-        report(&stream, &inputs, format)?;
+    println!("keys    values  path  cache MB  of f16  us a call    error   loss");
+    let turbo = [Format::Turbo4, Format::Turbo3, Format::Turbo2].map(|format| [format; 2]);
+    // q8_0 has no padding, so it takes only whole blocks.
+    let default = dim.is_multiple_of(Format::Q8_0.block_values()).then_some(KvCacheBuilder::DEFAULT_FORMATS);
+    for formats in default.into_iter().chain(turbo) {
+        report(&stream, &inputs, formats)?;
     }
     println!("\nerror: relative to attention in f64 over the stored bytes");
     println!("loss:  relative to attention in f64 over the unquantised inputs");

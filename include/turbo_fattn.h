@@ -86,6 +86,9 @@
 // Status: a bug in the library.
 #define TFA_INTERNAL_ERROR 6
 
+// Status: a file could not be read or written.
+#define TFA_IO_ERROR 7
+
 // Index type: there are no indices.
 #define TFA_INDEX_NONE 0
 
@@ -144,6 +147,11 @@
 
 // Format: TurboQuant with 4-bit codes, 128 rotated values in 66 bytes.
 #define TFA_FORMAT_TURBO4 8
+
+// The keys and values of one sequence in one layer, with their memory. One thread at a time may use it.
+//
+// The first 4 tokens and at least the latest 128 stay in f16. Older ones are compressed.
+typedef struct tfa_cache tfa_cache;
 
 // Rows of values, indexed by [batch, token, head]. The values of a row are adjacent.
 typedef struct tfa_tensor {
@@ -276,6 +284,80 @@ typedef struct tfa_plan {
   // The parts that the keys are split into.
   int64_t splits;
 } tfa_plan;
+
+// The shape and formats of a cache, and how its layer attends.
+typedef struct tfa_cache_params {
+  // sizeof(tfa_cache_params).
+  size_t struct_size;
+  // The cudaStream_t that all its work runs on, which must outlive it. Null is the legacy default stream.
+  void *stream;
+  // A TFA_DEVICE_ value. TFA_DEVICE_AUTO is the thread's current GPU.
+  int32_t device;
+  // A TFA_ENCODER_ value.
+  int32_t encoder;
+  // The heads of K and of V.
+  int64_t kv_heads;
+  // The values in a head.
+  int64_t head_dim;
+  // Those in a head of V. Zero means `head_dim`.
+  int64_t value_dim;
+  // The most tokens that it holds. Memory for all of them is taken at once.
+  int64_t capacity;
+  // The TFA_FORMAT_ value of older keys. Zero means q8_0.
+  int32_t key_format;
+  // That of older values. Zero means turbo4.
+  int32_t value_format;
+  // As in tfa_attention_params.
+  float scale;
+  // As in tfa_attention_params.
+  float softcap;
+  // As in tfa_attention_params.
+  float max_bias;
+  // As in tfa_attention_params. Hidden tokens still take room.
+  int32_t window;
+  // Non-zero lets queries see later tokens too.
+  int32_t non_causal;
+  // The entries in `sinks`: zero, or the query heads.
+  int32_t sink_count;
+  // As in tfa_attention_params, but in the host's memory. They are copied.
+  const float *sinks;
+  // Null means the settings in the environment, which is read once.
+  const struct tfa_settings *settings;
+} tfa_cache_params;
+
+// The tokens that a context shift drops, and the model's rotary embedding.
+typedef struct tfa_cache_shift_params {
+  // sizeof(tfa_cache_shift_params).
+  size_t struct_size;
+  // The tokens at the start that stay where they are.
+  int64_t keep;
+  // The tokens after those that are dropped.
+  int64_t discard;
+  // As in tfa_shift_params, like the rest.
+  struct tfa_memory frequencies;
+  // A TFA_ROPE_ value.
+  int32_t rope_style;
+  // Must be zero.
+  uint32_t reserved;
+  // The first rotary value of a head.
+  int64_t rope_start;
+  // The rotary values of a head. Zero means all from `rope_start` on.
+  int64_t rope_size;
+} tfa_cache_shift_params;
+
+// What a cache holds.
+typedef struct tfa_cache_info {
+  // sizeof(tfa_cache_info), set by the caller.
+  size_t struct_size;
+  // The tokens that it holds.
+  int64_t tokens;
+  // Those that it has room for.
+  int64_t capacity;
+  // The memory that its tokens take when it is full.
+  size_t bytes;
+  // The memory that it holds besides. A call that needs more borrows that from the device's pool.
+  size_t workspace_bytes;
+} tfa_cache_info;
 
 // Copies pages within a pool, as a sequence that forks needs for its last one.
 typedef struct tfa_copy_pages_params {
@@ -425,6 +507,53 @@ int32_t tfa_attention_plan(const struct tfa_attention_params *params, struct tfa
 // Queues attention on the stream. It neither allocates device memory nor waits, and can be captured in a
 // graph.
 int32_t tfa_attention(const struct tfa_attention_params *params);
+
+// Allocates an empty cache. `*cache` is null after a failure.
+int32_t tfa_cache_create(const struct tfa_cache_params *params, struct tfa_cache **cache);
+
+// Frees a cache once its stream has passed the work already queued. Null is ignored.
+void tfa_cache_destroy(struct tfa_cache *cache);
+
+// Adds tokens: `k` and `v` are [1, tokens, kv heads, head size] in f32, f16 or bf16. It can be captured in a graph.
+//
+// If they do not fit, that is TFA_INVALID and the cache stays as it was. A replay sets TFA_ROW_OUT_OF_RANGE
+// instead, and attention gives NaN until the cache changes.
+int32_t tfa_cache_append(struct tfa_cache *cache,
+                         const struct tfa_tensor *k,
+                         const struct tfa_tensor *v);
+
+// Attention of the latest tokens, which must have been appended, over the cache. `q` and `out` are
+// [1, queries, q heads, head size] in f32, f16 or bf16. It can be captured in a graph, whose replays follow the
+// cache's length.
+int32_t tfa_cache_attend(struct tfa_cache *cache,
+                         const struct tfa_tensor *q,
+                         const struct tfa_tensor *out);
+
+// Keeps the first `tokens` tokens, or all if there are fewer. After dropping up to 32, the latest 128 are still
+// unquantised.
+int32_t tfa_cache_truncate(struct tfa_cache *cache,
+                           int64_t tokens);
+
+// Drops every token, and clears the cache's status word.
+int32_t tfa_cache_clear(struct tfa_cache *cache);
+
+// Drops some tokens, and moves the later ones back to close the gap, with their keys turned to match.
+int32_t tfa_cache_shift(struct tfa_cache *cache, const struct tfa_cache_shift_params *params);
+
+// Fills `info`. Once a change to the cache has been captured in a graph, this waits for the stream.
+int32_t tfa_cache_get_info(struct tfa_cache *cache, struct tfa_cache_info *info);
+
+// Gives the status word bits that appends have set. It waits for the stream.
+int32_t tfa_cache_get_status_word(struct tfa_cache *cache, uint32_t *bits);
+
+// Writes the cache's tokens to a safetensors file. An earlier file is replaced only once the new one is whole.
+int32_t tfa_cache_save(struct tfa_cache *cache,
+                       const char *path);
+
+// Replaces the cache's tokens by those of a file with its heads and formats. After an error in the file, the cache
+// is as it was.
+int32_t tfa_cache_load(struct tfa_cache *cache,
+                       const char *path);
 
 // Queues a page copy on the stream. It neither allocates device memory nor waits, and can be captured in a
 // graph.

@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
-use crate::ops::{CheckedAttention, CheckedCopy, CheckedMerge, CheckedShift, CheckedWrite, View};
+use crate::ops::{
+    CacheAppend, CheckedAttention, CheckedCopy, CheckedMerge, CheckedShift, CheckedWrite, ExactAttention,
+    View,
+};
 use crate::{Plan, Result};
 
 /// An ordered queue of work on one device.
 ///
 /// Every address given to an unsafe method must be memory of that device, of the stated size, that
 /// stays valid until the queue has passed the call.
-pub(crate) trait Queue: Send + Sync {
-    /// `bytes` of zeros, aligned to at least 16 bytes. `bytes` is not zero.
-    fn allocate(&self, bytes: usize) -> Result<usize>;
+pub(crate) trait Queue: CacheQueue + Send + Sync {
+    /// `bytes`, which are not none, aligned to at least 16. Unless `zeroed`, they may hold anything.
+    fn allocate(&self, bytes: usize, zeroed: bool) -> Result<usize>;
 
     /// Frees what `allocate` returned, once earlier work is done.
     unsafe fn free(&self, address: usize, bytes: usize);
@@ -23,6 +26,9 @@ pub(crate) trait Queue: Send + Sync {
     unsafe fn download(&self, address: usize, destination: &mut [u8]) -> Result<()>;
 
     fn synchronize(&self) -> Result<()>;
+
+    /// Whether work is being recorded in a graph, and not run.
+    fn is_capturing(&self) -> Result<bool>;
 
     /// How long the device takes over what `enqueue` gives it.
     fn time(&self, enqueue: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
@@ -44,6 +50,23 @@ pub(crate) trait Queue: Send + Sync {
 
     /// There is at least one batch entry to copy.
     unsafe fn copy(&self, problem: &CheckedCopy) -> Result<()>;
+}
+
+/// The steps of a [`KvCache`](crate::KvCache) that no operator has. The rules of [`Queue`] hold.
+pub(crate) trait CacheQueue {
+    /// There is at least one token. On the CPU they fit; a GPU refuses them otherwise.
+    unsafe fn append_to_cache(&self, append: &CacheAppend) -> Result<()>;
+
+    unsafe fn truncate_cache(&self, length: &View, tokens: usize) -> Result<()>;
+
+    /// Adds their runs' means to some f32 keys, which were compressed rows from `first_key` on.
+    unsafe fn add_means(&self, keys: &View, means: &View, first_key: usize) -> Result<()>;
+
+    /// Fills the call's `run_scores`, for at least the runs that the cache's `length` has. Q has a row.
+    unsafe fn dot_means(&self, call: &CheckedAttention, means: &View, length: &View) -> Result<()>;
+
+    /// Q has at least one row.
+    unsafe fn attend_exact(&self, exact: &ExactAttention) -> Result<()>;
 }
 
 /// The GPU memory that an address points into.

@@ -17,6 +17,8 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The CUDA runtime reported a failure.
     Cuda,
+    /// A file could not be read or written.
+    Io,
 }
 
 /// A refusal or failure, with a message that names the argument and the rule.

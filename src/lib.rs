@@ -19,6 +19,7 @@
 #![cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports, reason = "GPU plans go unread"))]
 
 mod backend;
+mod cache;
 mod capi;
 mod cpu;
 #[cfg_attr(not(feature = "cuda"), path = "cuda/absent.rs")]
@@ -31,6 +32,7 @@ mod settings;
 mod spec;
 mod tensor;
 
+pub use cache::{KvCache, KvCacheBuilder};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use ops::{

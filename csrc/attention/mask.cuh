@@ -1,4 +1,4 @@
-// What happens to a score between the dot product and the softmax: soft cap, mask and ALiBi.
+// What happens to a score between the dot product and the softmax: mean keys, soft cap, mask and ALiBi.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -14,6 +14,11 @@ DEVICE float cap_score(const AttentionParams& params, float score) {
   const float x = __fdividef(score, cap), square = x * x;
   const float series = score * fmaf(square, fmaf(square, 2.0f / 15, -1.0f / 3), 1);
   return square < 0x1p-8f ? series : cap - __fdividef(2 * cap, fast_exp2(2 * kLog2E * x) + 1);
+}
+
+// What a cache's mean key adds to a row's scores with the run that `key` is in. No key tile spans two runs.
+DEVICE float run_score(const AttentionParams& params, const QueryRow& row, uint32_t key) {
+  return reinterpret_cast<const float*>(row.in(params.run_scores, 0))[key / kRunTokens];
 }
 
 // Minus infinity in f16.

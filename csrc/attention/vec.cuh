@@ -174,6 +174,9 @@ __global__ void __maxnreg__(128) attend_vec(const __grid_constant__ AttentionPar
     if (__all_sync(kAllLanes, entry == -INFINITY)) continue;
 
     float score = vec_dots(keys, memory, work.first_key_of(tile)) * (params.scale * kLog2E);
+    if (params.run_scores.data) {
+      score += run_score(params, column_at(lane % kVecColumns).row(params), work.first_key_of(tile));
+    }
     if (params.softcap != 0) score = cap_score<true>(params, score);
     score = mask.apply(score, entry);
     const float factor = softmax.raise_to(max_lanes<kVecColumns, 32>(score));

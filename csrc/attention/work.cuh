@@ -50,7 +50,8 @@ struct Sequence {
   DEVICE void take(const AttentionParams& params, int batch, int whole_length) {
     const SequenceTables& tables = params.sequences;
     length = whole_length;
-    keys = min(max(length - tables.earlier_keys, 0), tables.launch_keys);
+    const int stored = tables.stored_end ? min(length, *tables.stored_end) : length;
+    keys = min(max(stored - tables.earlier_keys, 0), tables.launch_keys);
     first_position = params.first_position + (tables.queries_are_last ? length - tables.call_keys : 0);
     entries = params.entries, first_partial = batch * params.batch_partials;
   }
@@ -110,9 +111,9 @@ struct BlockWork : Sequence {
 
   // Returns whether the guess was wrong.
   DEVICE bool settle(const AttentionParams& params, int tile_keys) {
-    const int settled = read_length(params.sequences, batch);
-    if (settled == length) return false;
-    take(params, batch, settled);
+    const int guessed_length = length, guessed_keys = keys;
+    take(params, batch, read_length(params.sequences, batch));
+    if (length == guessed_length && keys == guessed_keys) return false;
     count_tiles(params, tile_keys);
     return true;
   }

@@ -3,6 +3,8 @@
 
 #[path = "../../tests/support/reference.rs"]
 pub mod reference;
+#[path = "../../tests/support/saved_cache.rs"]
+pub mod saved_cache;
 #[path = "../../tests/support/tensor_file.rs"]
 mod tensor_file;
 

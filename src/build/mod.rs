@@ -13,7 +13,9 @@ use options::Architecture;
 use toolkit::Toolkit;
 
 /// The sources that are not generated.
-const SOURCES: [&str; 8] = [
+const SOURCES: &[&str] = &[
+    "cache/update.cu",
+    "cache/attend.cu",
     "kv/write.cu",
     "kv/shift.cu",
     "kv/copy.cu",
@@ -63,7 +65,7 @@ pub fn run() -> Result<()> {
     }
 
     let toolkit = Toolkit::find()?;
-    sources.extend(SOURCES.map(|source| csrc.join(source)));
+    sources.extend(SOURCES.iter().map(|source| csrc.join(source)));
     let cache = setting("TURBO_FATTN_BUILD_CACHE").map_or(out_dir.join("cache"), PathBuf::from);
     let compiler = objects::Compiler::new(&toolkit, &architectures, vec![csrc, generated], cache)?;
     let objects = compiler.compile_all(&sources)?;

@@ -139,7 +139,7 @@ const fn path_code(path: Path) -> i32 {
 }
 
 impl tfa_settings {
-    fn parse(&self) -> Outcome<Settings> {
+    pub(super) fn parse(&self) -> Outcome<Settings> {
         let path = [Path::Cpu, Path::Vec, Path::Mma].into_iter().find(|&path| path_code(path) == self.path);
         if path.is_none() && self.path != TFA_PATH_AUTO {
             return Err(invalid!("settings.path: it must be a TFA_PATH_ value, not {}", self.path));

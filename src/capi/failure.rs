@@ -22,6 +22,8 @@ pub const TFA_OUT_OF_MEMORY: i32 = 4;
 pub const TFA_CUDA_ERROR: i32 = 5;
 /// Status: a bug in the library.
 pub const TFA_INTERNAL_ERROR: i32 = 6;
+/// Status: a file could not be read or written.
+pub const TFA_IO_ERROR: i32 = 7;
 
 #[derive(Debug)]
 pub(super) struct Failure {
@@ -48,6 +50,7 @@ impl From<Error> for Failure {
             ErrorKind::NoDevice => TFA_NO_DEVICE,
             ErrorKind::OutOfMemory => TFA_OUT_OF_MEMORY,
             ErrorKind::Cuda => TFA_CUDA_ERROR,
+            ErrorKind::Io => TFA_IO_ERROR,
         };
         Self { status, message: error.to_string() }
     }

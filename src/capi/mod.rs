@@ -5,6 +5,7 @@
 #![allow(non_camel_case_types)]
 
 mod attention;
+mod cache;
 mod copy;
 mod device;
 mod encoder;

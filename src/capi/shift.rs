@@ -57,20 +57,25 @@ pub struct tfa_shift_params {
 // SAFETY: it holds only numbers and raw pointers, and its 32-bit fields come in pairs.
 unsafe impl SizedStruct for tfa_shift_params {}
 
-impl tfa_shift_params {
-    /// # Safety
-    /// `frequencies` is valid until the stream has passed the call.
-    unsafe fn rope(&self, dim: usize) -> Outcome<Rope<'_>> {
-        let style = match self.rope_style {
-            TFA_ROPE_NEOX => RopeStyle::Neox,
-            TFA_ROPE_INTERLEAVED => RopeStyle::Interleaved,
-            unknown => return Err(invalid!("rope_style: it must be a TFA_ROPE_ value, not {unknown}")),
-        };
-        let start = size("rope_start", self.rope_start)?;
-        let size = optional_size("rope_size", self.rope_size)?.unwrap_or(dim.saturating_sub(start));
-        // SAFETY: the caller's promise.
-        Ok(Rope::new(style, size, unsafe { self.frequencies.input() }).starting_at(start))
-    }
+/// The embedding of the `rope_` fields, in a head of `dim` values.
+///
+/// # Safety
+/// `frequencies` is valid until the stream has passed the call.
+pub(super) unsafe fn rope(
+    style: i32,
+    [start, rotary]: [i64; 2],
+    frequencies: &tfa_memory,
+    dim: usize,
+) -> Outcome<Rope<'_>> {
+    let style = match style {
+        TFA_ROPE_NEOX => RopeStyle::Neox,
+        TFA_ROPE_INTERLEAVED => RopeStyle::Interleaved,
+        unknown => return Err(invalid!("rope_style: it must be a TFA_ROPE_ value, not {unknown}")),
+    };
+    let start = size("rope_start", start)?;
+    let size = optional_size("rope_size", rotary)?.unwrap_or(dim.saturating_sub(start));
+    // SAFETY: the caller's promise.
+    Ok(Rope::new(style, size, unsafe { frequencies.input() }).starting_at(start))
 }
 
 /// Queues a shift on the stream. It neither allocates device memory nor waits, and can be captured in a graph.
@@ -80,7 +85,12 @@ pub unsafe extern "C" fn tfa_shift(params: *const tfa_shift_params) -> i32 {
     status_of(|| unsafe {
         let params = sized::read("params", params)?;
         let k_cache = params.k_cache.output("k_cache")?;
-        let rope = params.rope(k_cache.as_tensor().layout().dim())?;
+        let rope = rope(
+            params.rope_style,
+            [params.rope_start, params.rope_size],
+            &params.frequencies,
+            k_cache.as_tensor().layout().dim(),
+        )?;
         let mut shift = Shift::new(k_cache, params.offsets.input(), rope).encoder(encoder(params.encoder)?);
         if let Some(slots) = indices("slots", &params.slots, params.index_type)? {
             shift = shift.slots(size("count", params.count)?, slots);

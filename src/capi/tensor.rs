@@ -73,7 +73,7 @@ impl tfa_memory {
 impl tfa_tensor {
     /// A tensor with a pointer and no format counts as given, so that it is refused and not ignored.
     pub(super) fn is_given(&self) -> bool {
-        self.format != TFA_FORMAT_NONE.into() || !self.data.is_null()
+        self.format != i64::from(TFA_FORMAT_NONE) || !self.data.is_null()
     }
 
     pub(super) fn has_memory(&self) -> bool {
@@ -138,8 +138,8 @@ const fn format_code(format: Format) -> i32 {
     }
 }
 
-fn format(name: &str, code: i64) -> Outcome<Format> {
-    let known = Format::ALL.into_iter().find(|&format| code == format_code(format).into());
+pub(super) fn format(name: &str, code: i64) -> Outcome<Format> {
+    let known = Format::ALL.into_iter().find(|&format| code == i64::from(format_code(format)));
     known
         .ok_or_else(|| invalid!("{name}: the format must be a TFA_FORMAT_ value other than NONE, not {code}"))
 }

@@ -1,6 +1,7 @@
 //! The CPU back end.
 
 mod attention;
+mod cache;
 mod copy;
 mod decode;
 mod encode;
@@ -38,7 +39,7 @@ fn allocation(bytes: usize) -> Result<Layout> {
 }
 
 impl Queue for CpuQueue {
-    fn allocate(&self, bytes: usize) -> Result<usize> {
+    fn allocate(&self, bytes: usize, _zeroed: bool) -> Result<usize> {
         // SAFETY: `bytes` is not zero.
         let pointer = unsafe { alloc_zeroed(allocation(bytes)?) };
         ensure!(!pointer.is_null(), OutOfMemory, "the host is out of memory for {bytes} bytes");
@@ -67,6 +68,10 @@ impl Queue for CpuQueue {
 
     fn synchronize(&self) -> Result<()> {
         Ok(())
+    }
+
+    fn is_capturing(&self) -> Result<bool> {
+        Ok(false)
     }
 
     fn time(&self, enqueue: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {

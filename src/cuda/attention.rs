@@ -1,21 +1,13 @@
 //! Launches attention. For each pass and part: the list of its blocks if it has one, its kernel, and the merge
 //! if its keys are split.
 
-use std::ops::Range;
-
 use super::kernels::{self, Launch};
 use super::params::{divisor, optional_pointer, optional_tensor, pointer, sequence_tables, tensor};
 use super::{ffi, listing, narrow, queue::CudaQueue, wide};
-use crate::ops::{CheckedAttention, View};
+use crate::ops::{CheckedAttention, View, chunks};
 use crate::plan::{CopyUnit, Kernel, Pass, Side, TileLists, WORKSPACE_ALIGNMENT};
 use crate::spec::kernels::{MERGE_BATCH, MERGE_WARPS, PARTIAL_STATE_BYTES};
 use crate::{Plan, Result};
-
-/// An empty range has one chunk.
-pub(super) fn chunks(range: Range<usize>, size: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    let Range { start, end } = range;
-    (start..end.max(start + 1)).step_by(size).map(move |first| first..(first + size).min(end))
-}
 
 /// # Safety
 /// As for `Queue::attend`, with the queue's GPU current.
@@ -107,42 +99,48 @@ impl Launcher<'_> {
             listing.map_or(part.q.layout.rows() * entries, |listing| listing.partial_columns * kv_heads);
         let state_bytes = partial_rows * part.value_runs() * PARTIAL_STATE_BYTES;
         ffi::AttentionParams {
-            q: tensor(&part.q),
-            k: tensor(&part.k),
-            v: tensor(&part.v),
-            out: tensor(&part.out),
-            mask: optional_tensor(part.mask.as_ref()),
-            log_sum_exp: optional_tensor(part.log_sum_exp.as_ref()),
-            sequences: sequence_tables(part),
             items: pointer(listing.map_or(0, |_| self.scratch)),
-            sinks: optional_pointer(part.sinks.as_ref()),
             partial_states: pointer(self.workspace),
             partial_values: pointer(
                 self.workspace.wrapping_add(state_bytes.next_multiple_of(WORKSPACE_ALIGNMENT)),
             ),
-            value_runs: part.value_runs() as i32,
-            kv_heads: divisor(kv_heads),
-            columns: divisor(part.columns()),
-            group: divisor(part.group()),
             splits: divisor(grid.splits),
             column_blocks: divisor(part.columns().div_ceil(grid.block_columns)),
             head_blocks: divisor(kv_heads.div_ceil(grid.block_heads)),
-            scale: part.scale,
-            softcap: part.softcap,
-            slope_heads: part.slope_heads as i32,
-            earlier_heads: part.earlier_heads as i32,
             entries: entries as i32,
-            first_entry: 0,
-            merge_rows: 0,
-            merge_warps: 0,
             batch_partials: (part.columns() * kv_heads * part.value_runs() * entries) as u32,
-            slope_step: -part.max_bias / (2 * part.slope_heads) as f32,
-            first_position: part.first_position as i32,
-            window: part.window.map_or(i32::MAX, |window| window as i32),
-            least_end: if part.causal { 0 } else { i32::MAX },
-            rotate_query: part.rotate_query.into(),
-            unrotate_output: part.unrotate_output.into(),
+            ..call_params(part)
         }
+    }
+}
+
+/// The parameters that no plan changes.
+pub(super) fn call_params(call: &CheckedAttention) -> ffi::AttentionParams {
+    ffi::AttentionParams {
+        q: tensor(&call.q),
+        k: tensor(&call.k),
+        v: tensor(&call.v),
+        out: tensor(&call.out),
+        mask: optional_tensor(call.mask.as_ref()),
+        log_sum_exp: optional_tensor(call.log_sum_exp.as_ref()),
+        run_scores: optional_tensor(call.run_scores.as_ref()),
+        sequences: sequence_tables(call),
+        sinks: optional_pointer(call.sinks.as_ref()),
+        value_runs: call.value_runs() as i32,
+        kv_heads: divisor(call.k.layout.heads()),
+        columns: divisor(call.columns()),
+        group: divisor(call.group()),
+        scale: call.scale,
+        softcap: call.softcap,
+        slope_heads: call.slope_heads as i32,
+        earlier_heads: call.earlier_heads as i32,
+        slope_step: -call.max_bias / (2 * call.slope_heads) as f32,
+        first_position: call.first_position as i32,
+        window: call.window.map_or(i32::MAX, |window| window as i32),
+        least_end: if call.causal { 0 } else { i32::MAX },
+        rotate_query: call.rotate_query.into(),
+        unrotate_output: call.unrotate_output.into(),
+        ..Default::default()
     }
 }
 

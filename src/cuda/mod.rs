@@ -1,6 +1,7 @@
 //! The CUDA back end.
 
 mod attention;
+mod cache;
 mod copy;
 mod device;
 #[allow(non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks, reason = "bindgen writes it")]

@@ -30,7 +30,6 @@ pub(super) fn params(
         query_rows: memory.query_rows as i32,
         query_scales: memory.query_scales as i32,
         result_rows: memory.result_rows as i32,
-        result_states: memory.k_table as i32,
         block_columns: divisor(memory.block_columns),
         queries_in_ring: memory.queries_in_ring.into(),
         slot_bytes: memory.slot_bytes as i32,

@@ -59,6 +59,7 @@ pub(super) fn sequence_tables(problem: &CheckedAttention) -> ffi::SequenceTables
         earlier_keys: problem.earlier_keys as i32,
         launch_keys: problem.keys as i32,
         queries_are_last: problem.queries_are_last.into(),
+        stored_end: optional_pointer(sequences.and_then(|sequences| sequences.stored_end.as_ref())),
     }
 }
 

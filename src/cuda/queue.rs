@@ -81,12 +81,14 @@ impl Drop for CudaQueue {
 }
 
 impl Queue for CudaQueue {
-    fn allocate(&self, bytes: usize) -> Result<usize> {
+    fn allocate(&self, bytes: usize, zeroed: bool) -> Result<usize> {
         let (mut memory, action) = (ptr::null_mut(), format!("allocating {bytes} bytes on the GPU"));
         // SAFETY: `memory` is valid for writes.
         self.call(&action, |stream| unsafe { ffi::turbo_fattn_allocate(&mut memory, bytes, stream) })?;
-        // SAFETY: the bytes were just allocated on this stream.
-        self.call(&action, |stream| unsafe { ffi::turbo_fattn_zero(memory, bytes, stream) })?;
+        if zeroed {
+            // SAFETY: the bytes were just allocated on this stream.
+            self.call(&action, |stream| unsafe { ffi::turbo_fattn_zero(memory, bytes, stream) })?;
+        }
         Ok(memory.expose_provenance())
     }
 
@@ -108,6 +110,15 @@ impl Queue for CudaQueue {
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
         self.call("waiting for the GPU", |stream| unsafe { ffi::turbo_fattn_stream_synchronize(stream) })
+    }
+
+    fn is_capturing(&self) -> Result<bool> {
+        let mut capturing = 0;
+        // SAFETY: the stream is alive, and `capturing` is valid for writes.
+        self.call("asking about a capture", |stream| unsafe {
+            ffi::turbo_fattn_is_capturing(stream, &mut capturing)
+        })?;
+        Ok(capturing != 0)
     }
 
     fn time(&self, enqueue: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {

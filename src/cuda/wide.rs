@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::attention::{Launcher, chunks, tile_lists, tile_side};
+use super::attention::{Launcher, tile_lists, tile_side};
 use super::{check, ffi, kernels, params::pointer, slab::expand};
-use crate::ops::{CheckedAttention, View};
+use crate::ops::{CheckedAttention, View, chunks};
 use crate::plan::WidePlan;
 use crate::spec::kernels::WIDE_SHAPES;
 use crate::{Layout, Result};

@@ -3,7 +3,7 @@
 use super::kernels::{self, Launch};
 use super::params::{divisor, index_list, optional_pointer, page_mask, tensor};
 use super::{ffi, queue::CudaQueue};
-use crate::ops::{CheckedWrite, CodeSearch, Rotation, Rows, Transfer};
+use crate::ops::{CheckedWrite, CodeSearch, Rotation, Rows, Transfer, View};
 use crate::spec::{kernels::WRITE_RUNS, turbo::BLOCK};
 use crate::{Format, Result};
 
@@ -57,8 +57,7 @@ fn side(transfer: &Transfer, gain: f32, page_mask: i32) -> ffi::WriteSide {
         capacity: (stored.tokens() * if transfer.destination.is_pool { stored.batch() } else { 1 }) as i64,
         run_bytes: run_bytes as i32,
         row_bytes: row_bytes as i32,
-        aligned_runs: ((run_bytes | row_bytes).is_multiple_of(16) && transfer.destination.is_aligned(16))
-            .into(),
+        aligned_runs: has_aligned_runs(&transfer.destination).into(),
         gain,
         search: code_search(transfer.search),
         rotation: match transfer.rotation {
@@ -67,6 +66,11 @@ fn side(transfer: &Transfer, gain: f32, page_mask: i32) -> ffi::WriteSide {
             Rotation::Inverse => ffi::kRotateInverse,
         },
     }
+}
+
+/// Whether each run of 128 values is whole 16-byte words.
+pub(super) fn has_aligned_runs(rows: &View) -> bool {
+    (rows.layout.format.row_bytes(BLOCK) | rows.layout.row_bytes()).is_multiple_of(16) && rows.is_aligned(16)
 }
 
 pub(super) fn code_search(search: CodeSearch) -> ffi::CodeSearch {

@@ -182,6 +182,7 @@ impl<'a> Attention<'a> {
             slope_heads: 1 << q_heads.ilog2(),
             rotate_query: k.layout.format.is_turbo() && !self.query_rotated,
             unrotate_output: v.layout.format.is_turbo() && !self.output_rotated,
+            run_scores: None,
         })
     }
 

@@ -1,6 +1,7 @@
 //! What each operator takes, and its validation. A back end accepts only the checked types made here.
 
 mod attention;
+mod cache;
 mod copy;
 mod encoder;
 mod indices;
@@ -13,6 +14,7 @@ mod shift;
 mod write;
 
 pub use attention::Attention;
+pub(crate) use cache::{CacheAppend, CacheLength, CacheSide, ExactAttention, exact_row};
 pub use copy::CopyPages;
 pub(crate) use copy::{CheckedCopy, RowCopy};
 pub(crate) use encoder::CodeSearch;
@@ -22,7 +24,7 @@ pub use indices::RowIndices;
 pub(crate) use merge::CheckedMerge;
 pub(crate) use operands::{Operands, View};
 pub use outputs::Outputs;
-pub(crate) use problem::CheckedAttention;
+pub(crate) use problem::{CheckedAttention, chunks};
 pub(crate) use sequences::CheckedSequences;
 pub use sequences::Sequences;
 pub(crate) use shift::CheckedShift;

@@ -3,7 +3,13 @@
 use std::ops::Range;
 
 use super::{CheckedSequences, View};
-use crate::spec::turbo::BLOCK;
+use crate::spec::{cache::RUN_TOKENS, turbo::BLOCK};
+
+/// An empty range has one chunk.
+pub(crate) fn chunks(range: Range<usize>, size: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let Range { start, end } = range;
+    (start..end.max(start + 1)).step_by(size).map(move |first| first..(first + size).min(end))
+}
 
 /// An attention call whose shapes and options are consistent.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +42,8 @@ pub(crate) struct CheckedAttention {
     pub slope_heads: usize,
     pub rotate_query: bool,
     pub unrotate_output: bool,
+    /// f32 `[1, queries, q heads, runs]`: the scores in base 2 with the mean keys that a cache has subtracted.
+    pub run_scores: Option<View>,
 }
 
 impl CheckedAttention {
@@ -75,8 +83,11 @@ impl CheckedAttention {
         if self.sequences.is_some() {
             return 0..self.keys;
         }
+        // A slab starts a run, so that no tile spans two.
+        let step = self.run_scores.map_or(1, |_| RUN_TOKENS);
         let start = self.visible_keys(0).start;
-        start..self.visible_keys(self.q.layout.tokens().saturating_sub(1)).end.max(start)
+        let end = self.visible_keys(self.q.layout.tokens().saturating_sub(1)).end;
+        if end <= start { start..start } else { start / step * step..end }
     }
 
     /// The call for some batch entries, queries and KV heads.
@@ -94,6 +105,7 @@ impl CheckedAttention {
             mask: self.mask.map(rows),
             sinks: self.sinks.map(|sinks| sinks.slice(3, &q_heads)),
             log_sum_exp: self.log_sum_exp.map(rows),
+            run_scores: self.run_scores.map(rows),
             sequences: self.sequences.map(|sequences| sequences.part(&batch, &queries)),
             first_position: self.first_position + queries.start as i64,
             earlier_heads: self.earlier_heads + q_heads.start,
@@ -109,6 +121,8 @@ impl CheckedAttention {
             v: cache(self.v),
             keys: keys.len(),
             mask: self.mask.map(|mask| mask.slice(3, keys)),
+            run_scores: (self.run_scores)
+                .map(|scores| scores.slice(3, &(keys.start / RUN_TOKENS..scores.layout.dim()))),
             first_position: self.first_position - keys.start as i64,
             earlier_keys: self.earlier_keys + keys.start,
             ..*self

@@ -95,6 +95,7 @@ impl<'a> Sequences<'a> {
             most_queries: self.query_starts.map_or(tokens, |(_, most)| most.min(tokens)),
             call_tokens: tokens,
             earlier_tokens: 0,
+            stored_end: None,
         };
         Ok((checked, keys))
     }
@@ -114,9 +115,25 @@ pub(crate) struct CheckedSequences {
     /// Q's tokens in the whole call, and those before this part of it.
     pub call_tokens: usize,
     pub earlier_tokens: usize,
+    /// The key from which a cache's are not compressed, and so are left to another call. Only a GPU reads it.
+    pub stored_end: Option<View>,
 }
 
 impl CheckedSequences {
+    /// One contiguous sequence.
+    pub fn single(length: View, queries: usize) -> Self {
+        Self {
+            lengths: length,
+            table: None,
+            pool: [1, 1],
+            query_starts: None,
+            most_queries: queries,
+            call_tokens: queries,
+            earlier_tokens: 0,
+            stored_end: None,
+        }
+    }
+
     pub fn count(&self) -> usize {
         self.lengths.layout.dim()
     }
@@ -124,7 +141,6 @@ impl CheckedSequences {
     /// For some of Q's batch entries and tokens. Any sequence may have some of a ragged Q's tokens.
     pub(super) fn part(mut self, batch: &Range<usize>, tokens: &Range<usize>) -> Self {
         self.earlier_tokens += tokens.start;
-        self.most_queries = self.most_queries.min(tokens.len());
         if self.query_starts.is_none() {
             self.lengths = self.lengths.slice(3, batch);
             self.table = self.table.map(|table| table.slice(0, batch));

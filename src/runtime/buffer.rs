@@ -22,8 +22,17 @@ pub struct Buffer {
 impl Buffer {
     /// `len` bytes of zeros.
     pub fn zeroed(stream: &Stream, len: usize) -> Result<Self> {
+        Self::allocate(stream, len, true)
+    }
+
+    /// For a workspace, whose old bytes reach no caller.
+    pub(crate) fn uninitialised(stream: &Stream, len: usize) -> Result<Self> {
+        Self::allocate(stream, len, false)
+    }
+
+    fn allocate(stream: &Stream, len: usize, zeroed: bool) -> Result<Self> {
         ensure!(len <= isize::MAX as usize, Invalid, "len: {len} bytes overflow the address space");
-        let address = if len == 0 { 0 } else { stream.queue.allocate(len)? };
+        let address = if len == 0 { 0 } else { stream.queue.allocate(len, zeroed)? };
         Ok(Self { stream: stream.clone(), address, len })
     }
 

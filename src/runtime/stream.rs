@@ -15,7 +15,7 @@ use crate::{Device, Memory, cpu, cuda};
 pub struct Stream {
     device: Device,
     raw: usize,
-    pub(super) queue: Arc<dyn Queue>,
+    pub(crate) queue: Arc<dyn Queue>,
 }
 
 impl Stream {
@@ -80,7 +80,7 @@ impl Stream {
     }
 
     /// Checks that the operands are sound, and that their memory lasts until this stream has used it.
-    pub(super) fn admit(&self, operands: &Operands<'_>) -> Result<()> {
+    pub(crate) fn admit(&self, operands: &Operands<'_>) -> Result<()> {
         operands.check()?;
         operands.all().try_for_each(|view| self.check_place(view))
     }

@@ -1,5 +1,6 @@
 //! The kernels that get compiled, and the sizes that they and the planner agree on.
 
+use super::cache::{FIRST_TOKENS, RING_TOKENS, RUN_TOKENS};
 use super::limits::{MAX_KEY_DIM, MAX_VALUE_DIM};
 use super::{Format, turbo::BLOCK};
 
@@ -33,6 +34,15 @@ pub const LIST_ITEM_BYTES: usize = 32;
 pub const COPY_PIECE_BYTES: usize = 2048;
 /// Runs of 128 values that a block of the write or shift kernel encodes, four in each warp.
 pub const WRITE_RUNS: usize = 16;
+
+/// Warps in a block of the cache type's kernels, and the query columns that it serves.
+pub const CACHE_WARPS: usize = 8;
+pub const CACHE_COLUMNS: usize = 16;
+/// Shared memory of the kernel that compresses a run: its rows in f16, some encoded ones, and their mean.
+pub const COMPRESS_BYTES: usize = 2 * RUN_TOKENS * BLOCK + 4 * CACHE_WARPS * (4 * BLOCK + 16) + 4 * BLOCK;
+/// Shared memory for the f16 weights of the exact rows.
+pub const EXACT_WEIGHT_BYTES: usize =
+    CACHE_COLUMNS * (2 * (FIRST_TOKENS + RING_TOKENS).next_multiple_of(8 * CACHE_WARPS) + 16);
 
 /// What a narrow kernel is compiled for besides its formats: the things that change its registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

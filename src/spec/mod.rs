@@ -1,6 +1,7 @@
 //! Facts that the Rust and CUDA code share. build.rs includes this module and writes them into a
 //! header, so it uses nothing else from the crate.
 
+pub mod cache;
 mod format;
 pub mod kernels;
 pub mod turbo;
@@ -24,6 +25,8 @@ pub mod limits {
     pub const MAX_ROW_VALUES: usize = 1 << 28;
     /// Most tokens in a page, whose size is a power of two.
     pub const MAX_PAGE_SIZE: usize = 256;
+    /// Most KV heads in a `KvCache`.
+    pub const MAX_CACHE_HEADS: usize = 1024;
     /// Most parts that the settings can force the keys to be split into.
     pub const MAX_SPLITS: usize = 1024;
 }

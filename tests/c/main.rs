@@ -30,6 +30,11 @@ fn serving_operators_give_the_right_values() {
 }
 
 #[test]
+fn a_cache_keeps_its_tokens() {
+    passes_in_both_languages("cache");
+}
+
+#[test]
 fn bad_input_is_refused() {
     passes_in_both_languages("errors");
 }

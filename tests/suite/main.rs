@@ -11,6 +11,8 @@
 
 #[path = "../support/reference.rs"]
 mod reference;
+#[path = "../support/saved_cache.rs"]
+mod saved_cache;
 #[path = "../support/tensor_file.rs"]
 mod tensor_file;
 
@@ -23,6 +25,7 @@ mod bad_sequences;
 mod bad_serving;
 mod bad_writes;
 mod barriers;
+mod cache;
 mod codec;
 mod copy;
 mod data;
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
     for register in [
         large::register,
         data::register,
+        cache::register,
         streams::register,
         settings::register,
         instances::register,

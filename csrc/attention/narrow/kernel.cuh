@@ -64,6 +64,10 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
     if (index % 32 == 0) masked_tiles = __ballot_sync(kAllLanes, schedule[index + lane_index()].needs_mask);
     const bool masked = masked_tiles & 1;
     const int ahead = index + params.lead;
+    float lane_run_score = 0;
+    if (__builtin_expect(attention.run_scores.data != nullptr, false)) {
+      lane_run_score = load_run_scores<kTiles>(attention, work, role, schedule[index].first_key);
+    }
     const int slot = ring.acquire(ahead < tiles, [&] { return schedule[ahead].first_key; });
 
     FragmentC scores[kTiles] = {};
@@ -74,6 +78,7 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
         scores[tile][i] = fmaf(scores[tile][i], queries.scales[tile][i % 2], survey.poison.of[i / 2]);
       }
     }
+    if (__builtin_expect(attention.run_scores.data != nullptr, false)) add_run_scores(scores, lane_run_score);
     if (__builtin_expect(attention.softcap != 0, false)) {
       UNROLL for (int tile = 0; tile < kTiles; ++tile) {
         UNROLL for (int i = 0; i < 4; ++i) scores[tile][i] = cap_score<false>(attention, scores[tile][i]);

@@ -12,7 +12,7 @@ struct ResultMemory {
   int warp_columns;
 
   DEVICE Softmax& state(int warp, int column) const {
-    return shared_at<Softmax>(params.result_states)[warp * warp_columns + column];
+    return shared_at<Softmax>(params.k_table)[warp * warp_columns + column];
   }
 
   // Nearby quads change places, so that neither the fragments' stores nor the shares' loads meet in a bank.

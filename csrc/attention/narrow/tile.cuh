@@ -171,6 +171,23 @@ struct Accumulator {
   }
 };
 
+// Lane i loads column i's, which holds only one register while the tile is scored.
+template <int kTiles>
+DEVICE float load_run_scores(const AttentionParams& params, const BlockWork& work, const WarpRole& role,
+                             int first_key) {
+  int lane = lane_index();
+  pin(lane);
+  return run_score(params, role.column(work, lane % (8 * kTiles)).row(params), first_key);
+}
+
+template <int kTiles>
+DEVICE void add_run_scores(FragmentC (&scores)[kTiles], float loaded) {
+  UNROLL for (int i = 0; i < 2 * kTiles; ++i) {
+    const float score = __shfl_sync(kAllLanes, loaded, i / 2 * 8 + 2 * fragment_t() + i % 2);
+    scores[i / 2][i % 2] += score, scores[i / 2][i % 2 + 2] += score;
+  }
+}
+
 template <int kTiles>
 DEVICE void mask_scores(FragmentC (&scores)[kTiles], const NarrowParams& params, const BlockWork& work,
                         const WarpRole& role, int first_key) {

@@ -51,10 +51,11 @@ class RowGroup {
       typename Rows::Dots dots;
       const Cursor keys = acquire();
       score(dots, keys);
+      const float run_score = rows_.load_run_score(tile.first_key);
       await_products<0>();
       hold(dots);
       release(keys);
-      rows_.weigh(dots, tile.first_key, tile.needs_mask);
+      rows_.weigh(dots, tile.first_key, tile.needs_mask, run_score);
       Rows::pack(weights, dots);
     }
     if (tiles > 1 && warp_ >= kGroupWarps) end_turn();
@@ -69,11 +70,12 @@ class RowGroup {
       if (index + 1 < tiles || warp_ < kGroupWarps) end_turn();
       check(values, tile);
       tile = tile_at(index);
+      const float run_score = rows_.load_run_score(tile.first_key);
 
       await_products<1>();
       hold(dots);
       release(keys);
-      rows_.weigh(dots, tile.first_key, tile.needs_mask);
+      rows_.weigh(dots, tile.first_key, tile.needs_mask, run_score);
       await_products<0>();
       hold(rows_.sums);
       release(values);

@@ -126,6 +126,9 @@ __global__ void __maxnreg__(255) attend_portable(const __grid_constant__ WidePar
       }
     }
 
+    float run_scores[kGroups];
+    UNROLL for (int group = 0; group < kGroups; ++group) run_scores[group] =
+        rows[group].load_run_score(first_key);
     await_copies<0>();
     if (masked) {
       __syncwarp();
@@ -137,7 +140,7 @@ __global__ void __maxnreg__(255) attend_portable(const __grid_constant__ WidePar
 
     typename Rows::Weights weights[kGroups];
     UNROLL for (int group = 0; group < kGroups; ++group) {
-      rows[group].weigh(dots[group], first_key, masked);
+      rows[group].weigh(dots[group], first_key, masked, run_scores[group]);
       rows[group].rescale();
       Rows::pack(weights[group], dots[group]);
       if (masked) rows[group].poison(bad_rows, share, first_key);

@@ -69,12 +69,21 @@ class QueryRows {
     }
   }
 
+  // Starts the load of what `weigh` needs. Even lanes take row g's, and odd ones the other's.
+  DEVICE float load_run_score(int first_key) const {
+    if (__builtin_expect(!params_.run_scores.data, true)) return 0;
+    return run_score(params_, query_row(lane_index() % 2), first_key);
+  }
+
   // Turns a tile's dot products into weights. `rescale` must follow before they are added.
-  DEVICE void weigh(Dots& dots, int first_key, bool masked) {
-    // The scale goes into the exponential's own multiply-add, unless something needs the scores first.
-    float scales[2] = {scales_[0], scales_[1]};
+  DEVICE void weigh(Dots& dots, int first_key, bool masked, float run_score) {
+    // These go into the exponential's own multiply-add, unless something needs the scores first.
+    float scales[2] = {scales_[0], scales_[1]}, offsets[2] = {};
+    if (__builtin_expect(params_.run_scores.data != nullptr, false)) {
+      UNROLL for (int half = 0; half < 2; ++half) offsets[half] = __shfl_sync(kAllLanes, run_score, half, 2);
+    }
     if (masked || params_.softcap != 0) {
-      apply(dots, scales);
+      apply(dots, scales, offsets);
       if (params_.softcap != 0) {
         UNROLL for (int i = 0; i < kKeys / 2; ++i) dots[i / 4][i % 4] =
             cap_score<false>(params_, dots[i / 4][i % 4]);
@@ -88,13 +97,13 @@ class QueryRows {
       float pair[2] = {dots[0][2 * half], dots[0][2 * half + 1]};
       UNROLL for (int i = 2; i < kKeys / 4; ++i) pair[i % 2] =
           fmaxf(pair[i % 2], dots[i / 2][2 * half + i % 2]);
-      highest[half] = fmaxf(pair[0], pair[1]) * scales[half];
+      highest[half] = fmaf(fmaxf(pair[0], pair[1]), scales[half], offsets[half]);
       moves |=
           highest[half] - softmax_[half].reference > kWeightCeiling || fabsf(highest[half]) >= kHugeScore;
     }
     moved_ = __any_sync(kAllLanes, moves);
     if (moved_) {
-      apply(dots, scales);
+      apply(dots, scales, offsets);
       UNROLL for (int half = 0; half < 2; ++half) {
         factors_[half] = softmax_[half].raise_to(reference_for(max_lanes<1, 4>(highest[half])));
       }
@@ -103,7 +112,7 @@ class QueryRows {
     float totals[4] = {};
     UNROLL for (int i = 0; i < kKeys / 2; ++i) {
       float& weight = dots[i / 4][i % 4];
-      weight = fast_exp2(fmaf(weight, scales[i % 4 / 2], -softmax_[i % 4 / 2].reference));
+      weight = fast_exp2(fmaf(weight, scales[i % 4 / 2], offsets[i % 4 / 2] - softmax_[i % 4 / 2].reference));
       totals[i % 4] += weight;
     }
     softmax_[0].sum += totals[0] + totals[1];
@@ -157,18 +166,20 @@ class QueryRows {
   }
 
  private:
-  static DEVICE void apply(Dots& dots, float (&scales)[2]) {
+  static DEVICE void apply(Dots& dots, float (&scales)[2], float (&offsets)[2]) {
     UNROLL for (int i = 0; i < kKeys / 2; ++i) dots[i / 4][i % 4] =
-        __fmul_rn(dots[i / 4][i % 4], scales[i % 4 / 2]);
-    scales[0] = scales[1] = 1;
+        fmaf(dots[i / 4][i % 4], scales[i % 4 / 2], offsets[i % 4 / 2]);
+    scales[0] = scales[1] = 1, offsets[0] = offsets[1] = 0;
   }
 
-  DEVICE RowMask row_mask(int half) const {
-    // Hoisted out of the key loop, the mask would hold too many registers.
+  DEVICE QueryRow query_row(int half) const {
+    // Hoisted out of the key loop, what follows from it would hold too many registers.
     int row = first_row_ + 8 * half + fragment_g();
     pin(row);
-    return RowMask(params_, work_, column_of(work_, row).row(params_));
+    return column_of(work_, row).row(params_);
   }
+
+  DEVICE RowMask row_mask(int half) const { return RowMask(params_, work_, query_row(half)); }
 
   DEVICE void mask(Dots& scores, int first_key) const {
     const int first = first_key + 2 * fragment_t();

@@ -1,13 +1,16 @@
 //! Which keys a row of Q sees, and what is added to their scores.
 
-use bytemuck::{Zeroable, cast};
+use std::f32::consts::LN_2;
+
+use bytemuck::{Zeroable, cast, cast_slice};
 use half::f16;
 
 use super::{KeySet, TILE_KEYS};
 use crate::cpu::math::tanh;
-use crate::cpu::memory::{row_address, slice};
+use crate::cpu::memory::{row, row_address, slice};
 use crate::cpu::simd::{LANES, Simd};
 use crate::ops::CheckedAttention;
+use crate::spec::cache::RUN_TOKENS;
 
 const HIDDEN: u16 = f16::NEG_INFINITY.to_bits();
 
@@ -39,7 +42,7 @@ impl Column {
             end_key: keys.end,
             nearest_key: nearest_key as i32,
             nearest_distance: position.abs_diff(nearest_key) as u32,
-            slope: slope(problem, head),
+            slope: slope(problem, problem.earlier_heads + head),
             mask_row: problem.mask.filter(|_| !keys.is_empty()).map_or(0, |mask| row_address(&mask, index)),
         }
     }
@@ -91,6 +94,13 @@ impl Column {
         let (scale, softcap, slope) = (problem.scale, problem.softcap, self.slope);
         for score in scores.iter_mut() {
             *score *= scale;
+        }
+        if let Some(table) = &problem.run_scores {
+            // SAFETY: the table is the cache's own, and has a row for each column.
+            let runs: &[f32] = cast_slice(unsafe { row(table, self.index) });
+            for (key, score) in (start..start + len).zip(scores.iter_mut()) {
+                *score += runs[key / RUN_TOKENS] * LN_2;
+            }
         }
         if softcap != 0.0 {
             for score in scores.iter_mut() {

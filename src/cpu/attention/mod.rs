@@ -4,6 +4,7 @@
 //! of their keys, so it decodes each row of K and V once for all of them. No task depends on another or on
 //! the thread that runs it, and splits are merged in order.
 
+mod cache;
 mod column;
 mod output;
 mod products;
@@ -17,6 +18,7 @@ use super::threads::for_each_task;
 use crate::Plan;
 use crate::ops::CheckedAttention;
 use crate::status::LENGTH_OUT_OF_RANGE;
+pub use cache::{attend_exact, dot_means};
 use output::{Partials, fail};
 use sequence::Sequence;
 use task::Task;

@@ -4,11 +4,14 @@ use std::ops::Range;
 
 use super::column::Column;
 use super::softmax::Softmax;
+use crate::cpu::decode::decode_run;
 use crate::cpu::encode::encode_plain;
-use crate::cpu::memory::{Scratch, row_mut, runs, slice, slice_mut, store_word, words};
+use crate::cpu::memory::{Scratch, row, row_mut, runs, slice, slice_mut, store_word, words};
 use crate::cpu::rotation::unrotate;
+use crate::cpu::simd::Simd;
 use crate::limits::MAX_VALUE_DIM;
 use crate::ops::CheckedAttention;
+use crate::ops::View;
 use crate::spec::turbo::BLOCK;
 
 /// Writes a column's row of the output, and its log-sum-exp. `totals` are its weighted values, as V stores
@@ -44,6 +47,32 @@ pub unsafe fn finish(problem: &CheckedAttention, column: &Column, softmax: Softm
             unrotate(&mut values);
         }
         encode_plain(out.format, &mut values, false, &mut row[bytes]);
+    }
+}
+
+/// Adds to a column's sums the result over other keys that is in its row of the output.
+///
+/// # Safety
+/// As for [`finish`], and `log_sum_exp` must have that result's.
+#[inline(always)]
+pub unsafe fn join_output<S: Simd>(
+    simd: S,
+    problem: &CheckedAttention,
+    column: &Column,
+    log_sum_exp: &View,
+    softmax: &mut Softmax,
+    totals: &mut [f64],
+) {
+    // SAFETY: the caller vouches for it.
+    let (level, earlier) = unsafe { (row(log_sum_exp, column.index), row(&problem.out, column.index)) };
+    let level = f64::from(bytemuck::pod_read_unaligned::<f32>(level)) - column.score_offset(problem);
+    softmax.raise(level as f32, totals);
+    let (weight, out) = ((level - f64::from(softmax.max)).exp(), &problem.out.layout);
+    softmax.sum += weight;
+    for (bytes, totals) in runs(out.format, out.dim()).zip(totals.chunks_mut(BLOCK)) {
+        for (total, value) in totals.iter_mut().zip(decode_run(simd, out.format, &earlier[bytes])) {
+            *total += weight * f64::from(value);
+        }
     }
 }
 

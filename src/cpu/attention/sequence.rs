@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::cpu::memory::{row_address, slice, words};
 use crate::cpu::simd::Simd;
-use crate::ops::{CheckedAttention, View};
+use crate::ops::{CacheLength, CheckedAttention, View, exact_row};
 use crate::status::{LENGTH_OUT_OF_RANGE, PAGE_OUT_OF_RANGE};
 
 const CACHE_LINE: usize = 64;
@@ -42,6 +42,10 @@ pub struct Sequence<'a> {
     cache_entry: usize,
     pages: &'a [i32],
     has_valid_length: bool,
+    /// If K and V are a cache's exact rows: the keys that they lack, and the log-sum-exp of a result over those
+    /// that is in the output.
+    pub compressed: Option<Range<usize>>,
+    pub earlier_log_sum_exp: Option<View>,
 }
 
 impl<'a> Sequence<'a> {
@@ -55,6 +59,8 @@ impl<'a> Sequence<'a> {
             cache_entry: index,
             pages: &[],
             has_valid_length: true,
+            compressed: None,
+            earlier_log_sum_exp: None,
         };
         let Some(sequences) = &call.sequences else { return sequence };
         // SAFETY: the caller vouches for it.
@@ -74,6 +80,10 @@ impl<'a> Sequence<'a> {
             call.first_position - sequence.tokens.start as i64
         };
         sequence
+    }
+
+    pub fn of_exact_rows(self, length: CacheLength, earlier_log_sum_exp: Option<View>) -> Self {
+        Self { compressed: Some(length.compressed()), earlier_log_sum_exp, ..self }
     }
 
     /// Its columns of one KV head, numbered by Q's token and then by head within the group.
@@ -108,6 +118,7 @@ impl<'a> Sequence<'a> {
             // Without keys nothing bounds the strides.
             address: if layout.tokens() == 0 { 0 } else { row_address(cache, [self.cache_entry, 0, head]) },
             pages: self.pages,
+            is_ring: self.compressed.is_some(),
             page_bits: if cache.is_pool { layout.tokens().ilog2() } else { 0 },
             page_stride: layout.strides[0],
             token_stride: layout.strides[1],
@@ -122,6 +133,7 @@ pub struct Head<'a> {
     address: usize,
     /// Empty for a contiguous cache.
     pages: &'a [i32],
+    is_ring: bool,
     page_bits: u32,
     page_stride: usize,
     token_stride: usize,
@@ -136,7 +148,7 @@ impl<'a> Head<'a> {
             Some(&page) => {
                 ((page as usize).wrapping_mul(self.page_stride), key & ((1 << self.page_bits) - 1))
             }
-            None => (0, key),
+            None => (0, if self.is_ring { exact_row(key) } else { key }),
         };
         self.address.wrapping_add(start).wrapping_add(token.wrapping_mul(self.token_stride))
     }

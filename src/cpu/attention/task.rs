@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut, from_bytes};
 
 use super::column::Column;
-use super::output::{Partials, finish};
+use super::output::{Partials, finish, join_output};
 use super::products::{KEY_GROUP, STRIP, accumulate, members, score};
 use super::sequence::{Head, Sequence};
 use super::softmax::Softmax;
@@ -90,14 +90,23 @@ impl Task<'_> {
 
         let keys = self.keys();
         if !keys.is_empty() {
+            let absent = sequence.compressed.clone().unwrap_or(0..0);
             // SAFETY: the operands are admitted, and the columns and keys exist.
-            unsafe { state.attend(keys) };
+            unsafe {
+                state.load_queries();
+                for keys in [keys.start..keys.end.min(absent.start), keys.start.max(absent.end)..keys.end] {
+                    state.attend(keys);
+                }
+            }
         }
 
-        let results = state.softmaxes.iter().zip(state.totals.chunks_exact(value_width));
-        for (column, (&softmax, totals)) in state.columns.iter().zip(results) {
+        let results = state.softmaxes.iter().zip(state.totals.chunks_exact_mut(value_width));
+        for (column, (&(mut softmax), totals)) in state.columns.iter().zip(results) {
             // SAFETY: this task alone has this column and split.
             unsafe {
+                if let Some(log_sum_exp) = &sequence.earlier_log_sum_exp {
+                    join_output(simd, problem, column, log_sum_exp, &mut softmax, totals);
+                }
                 match partials {
                     Some(partials) => partials.store(column, self.split, softmax, totals),
                     None => finish(problem, column, softmax, totals),
@@ -142,7 +151,6 @@ impl<S: Simd> State<'_, S> {
         let simd = self.simd;
         // SAFETY: the caller vouches for the operands, and each tile lies within `keys`.
         unsafe {
-            self.load_queries();
             for start in keys.clone().step_by(TILE_KEYS) {
                 let len = TILE_KEYS.min(keys.end - start);
                 let wanted = self.find_seen(start, len);
