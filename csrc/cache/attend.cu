@@ -16,32 +16,30 @@ __global__ void __maxnreg__(64) dot_means(const __grid_constant__ CacheAttendPar
   const QueryBlock queries(params);
   const RowTensor& means = attention.k;
   const int room = attention.run_scores.dim, stride = 8 * kCacheWarps * gridDim.y;
-  const auto dots_from = [&](int run) {
-    run = min(run, room - 1);
-    return RowDots<1, 4>{means, row_at(means, 0, min(run + fragment_g(), room - 1), queries.head), {0}};
-  };
   int run = 8 * (kCacheWarps * blockIdx.y + warp_index());
+  const auto lane_row = [&] { return row_at(means, 0, min(run + fragment_g(), room - 1), queries.head); };
+  RowDots<1, 4> product{means, lane_row()};
 
-  // The main kernel sets itself up meanwhile. A stale length only wastes a prefetch.
+  // The main kernel sets itself up meanwhile.
   allow_next_kernel();
-  if (const int offset = kLineBytes * fragment_t();
-      offset < 2 * means.dim && run < compressed_runs(*params.length)) {
-    prefetch(dots_from(run).start + offset);
-  }
+  if (kLineBytes * fragment_t() < 2 * means.dim) prefetch(product.start + kLineBytes * fragment_t());
   await_previous_kernel();
+  product.load(0);
   const int runs = min(compressed_runs(*params.length), room);
   queries.stage();
 #pragma unroll 1
-  for (; run < runs; run += stride) {
-    auto product = dots_from(run);
-    product.load(0);
+  while (run < runs) {
     product.multiply(queries);
     UNROLL for (int i = 0; i < 4; ++i) {
       const int column = fragment_g() + i / 2 * 8, mine = run + 2 * fragment_t() + i % 2;
-      if (column >= queries.columns || mine >= runs) continue;
-      *reinterpret_cast<float*>(queries.row(column).in(attention.run_scores, mine)) =
-          product.dots[0][i] * queries.scale(column);
+      const float score = product.dots[0][i] * queries.scale(column);
+      if (column < queries.columns && mine < runs) {
+        *reinterpret_cast<float*>(queries.row(column).in(attention.run_scores, mine)) = score;
+      }
+      product.dots[0][i] = 0;
     }
+    run += stride, product.start = lane_row();
+    if (run < runs) product.load(0);
   }
 }
 
@@ -76,6 +74,9 @@ __global__ void __maxnreg__(64) attend_exact(const __grid_constant__ CacheAttend
   const QueryBlock queries(params);
   const int warp = warp_index(), g = fragment_g(), t = fragment_t();
   const bool follows = params.earlier_log_sum_exp.data;
+  // The less code, the less time goes to fetching it.
+  __builtin_assume(!attention.mask.data && !attention.log_sum_exp.data && !attention.unrotate_output);
+  __builtin_assume(!attention.sequences.stored_end);
 
   // The attention kernels let this one start only after their own wait, so its inputs are final. The fence
   // keeps an earlier call's out of the L1 cache.
@@ -89,8 +90,10 @@ __global__ void __maxnreg__(64) attend_exact(const __grid_constant__ CacheAttend
   const uint32_t k_stride = attention.k.token_stride, v_stride = attention.v.token_stride;
 #pragma unroll 1
   for (int key = threadIdx.x; key < keys.count; key += blockDim.x) {
+#pragma unroll 1
     for (int byte = 0; byte < 2 * attention.k.dim; byte += kLineBytes)
       prefetch(k + keys.row(key) * k_stride + byte);
+#pragma unroll 1
     for (int byte = 2 * kRun * blockIdx.y; byte < 2 * min(attention.v.dim, kRun * (blockIdx.y + 1));
          byte += kLineBytes) {
       prefetch(v + keys.row(key) * v_stride + byte);

@@ -4,7 +4,8 @@
 // what f16 left out of it.
 #pragma once
 
-#include "attention/queries.cuh"
+#include "attention/softmax.cuh"
+#include "attention/work.cuh"
 #include "cache/length.cuh"
 #include "ptx/mma.cuh"
 
@@ -13,6 +14,7 @@ namespace turbo_fattn {
 // A block's columns, and their place in shared memory: a scale for each, then the rows.
 struct QueryBlock {
   static constexpr int kRowsOffset = sizeof(float) * kCacheColumns, kStep = 32;
+  static_assert(16 * kCacheColumns == 32 * kCacheWarps);
 
   const CacheAttendParams& params;
   int head, first_column, columns;
@@ -29,32 +31,43 @@ struct QueryBlock {
   DEVICE Column column(int index) const { return {0, head, first_column + held(index)}; }
   DEVICE QueryRow row(int index) const { return column(index).row(params.attention); }
   // From a dot product to a score.
-  DEVICE float scale(int column) const { return shared_at<float>(0)[held(column)]; }
+  DEVICE float scale(int column) const { return shared_at<float>(0)[column]; }
   DEVICE uint4& eight(int column, int first, bool remainder) const {
     const int place = first / kStep * 2 * kStep + remainder * kStep + first % kStep;
     return *shared_at<uint4>(kRowsOffset + held(column) * params.query_pitch + 2 * place);
   }
 
-  // It synchronises the block.
+  // Half a warp takes each row, and reads it twice: for its range, and then for its values. It synchronises
+  // the block.
   DEVICE void stage() const {
-    const auto column_at = [this](int index) { return column(index); };
-    QueryStager<kMaxKeyDim, false, decltype(column_at)> stager(params.attention, column_at, warp_index(),
-                                                               columns, kCacheWarps);
-    stager.load();
-    stager.finish([this](int row, int first, const Share& x, float scale) {
-      if (first / kStep * kStep >= params.attention.q.dim) return;
-      UNROLL for (int i = 0; i < kShare; i += 8) {
-        uint32_t high[4], low[4];
-        UNROLL for (int pair = 0; pair < 4; ++pair) {
-          const float a = x[i + 2 * pair], b = x[i + 2 * pair + 1];
-          high[pair] = to_half_pair(a, b);
-          low[pair] = to_half_pair(a - from_half(high[pair]), b - from_half(high[pair] >> 16));
-        }
-        eight(row, first + i, false) = {high[0], high[1], high[2], high[3]};
-        eight(row, first + i, true) = {low[0], low[1], low[2], low[3]};
+    const RowTensor& q = params.attention.q;
+    const int column = threadIdx.x / 16, start = threadIdx.x % 16 * 8;
+    const char* address = row(column).in(q, 0);
+    const auto load = [&](float(&x)[8], int first) {
+      PlainBits<8> bits;
+      bits.load(q, address + first * value_bytes(q.format), first);
+      bits.widen(x, q.format);
+    };
+    float x[8], largest = 0;
+#pragma unroll 1
+    for (int first = start + (q.dim - 1) / kRun * kRun; first >= 0; first -= kRun) {
+      load(x, first);
+      largest = fmaxf(largest, largest_magnitude(x));
+    }
+    const HalfRange range(max_lanes<1, 16>(largest));
+    if (start == 0) shared_at<float>(0)[column] = range.unit * params.attention.scale * kLog2E;
+#pragma unroll 1
+    for (int first = start; column < columns && first / kStep * kStep < q.dim; first += kRun) {
+      if (first != start) load(x, first);
+      uint32_t high[4], low[4];
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const float a = x[2 * i] * range.gain, b = x[2 * i + 1] * range.gain;
+        high[i] = to_half_pair(a, b);
+        low[i] = to_half_pair(a - from_half(high[i]), b - from_half(high[i] >> 16));
       }
-      if (first == 0) shared_at<float>(0)[row] = scale;
-    });
+      eight(column, first, false) = {high[0], high[1], high[2], high[3]};
+      eight(column, first, true) = {low[0], low[1], low[2], low[3]};
+    }
     __syncthreads();
   }
 };

@@ -14,7 +14,7 @@ DEVICE float saturate_to_half(float x, uint32_t& status) {
 }
 
 // A block takes 128 values of one head of one run of tokens.
-__global__ void __launch_bounds__(32 * kCacheWarps)
+__global__ void __launch_bounds__(32 * kCacheWarps, 2)
     compress(const __grid_constant__ CacheAppendParams params) {
   constexpr int kRowsAtOnce = 32 * kCacheWarps / kRunLanes;
   uint16_t (*rows)[kRun] = shared_at<uint16_t[kRun]>(0);

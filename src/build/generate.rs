@@ -10,7 +10,7 @@ use half::f16;
 use super::options::Architecture;
 use crate::spec::kernels::{self, NARROW_SHAPES, NarrowShape, WIDE_SHAPES, WideShape};
 use crate::spec::turbo::{self, Codebook};
-use crate::spec::{Format, cache, limits, status};
+use crate::spec::{Format, cache, status};
 
 /// One compiled kernel: the C function that returns it, and its template arguments.
 struct Instance {
@@ -124,7 +124,6 @@ fn spec_header() -> Result<String> {
         ("ListWarps", kernels::LIST_WARPS),
         ("ListWaves", kernels::LIST_WAVES),
         ("CopyPieceBytes", kernels::COPY_PIECE_BYTES),
-        ("MaxKeyDim", limits::MAX_KEY_DIM),
         ("FirstTokens", cache::FIRST_TOKENS),
         ("RunTokens", cache::RUN_TOKENS),
         ("RecentTokens", cache::RECENT_TOKENS),
