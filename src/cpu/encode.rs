@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use super::rotation::{Block, rotate};
-use super::search::{Levels, length};
+use super::search::{Levels, largest_magnitude, length};
 use crate::Format;
 use crate::ops::CodeSearch;
 use crate::spec::turbo::{BLOCK, ZERO_LENGTH};
@@ -41,16 +41,6 @@ pub fn encode_run(
         Format::Turbo3 => encode_turbo(const { &Levels::<4>::new(Format::Turbo3) }, search, values, bytes),
         Format::Turbo4 => encode_turbo(const { &Levels::<8>::new(Format::Turbo4) }, search, values, bytes),
     }
-}
-
-/// Not finite if any value is not: the bits of magnitudes order as they do, with NaN last.
-#[inline(always)]
-fn largest_magnitude(values: &[f32]) -> f32 {
-    let mut largest = 0;
-    for value in values {
-        largest = largest.max(value.abs().to_bits());
-    }
-    f32::from_bits(largest)
 }
 
 #[inline(always)]

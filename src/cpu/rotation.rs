@@ -5,7 +5,7 @@ use crate::spec::turbo::{BLOCK, HADAMARD_SCALE, SIGNS_AFTER, SIGNS_BEFORE};
 pub type Block = [f32; BLOCK];
 
 const BEFORE: Block = signs(SIGNS_BEFORE);
-const AFTER: Block = signs(SIGNS_AFTER);
+pub const AFTER: Block = signs(SIGNS_AFTER);
 
 const fn signs(bits: u128) -> Block {
     let mut signs = [1.0; BLOCK];

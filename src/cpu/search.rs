@@ -3,21 +3,31 @@
 //! `csrc/kv/search.cuh` makes the same choices, so sums follow its order: eight lanes, added pairwise.
 
 use super::math::ROUNDER;
-use super::rotation::Block;
+use super::rotation::{AFTER, Block};
 use super::simd::LANES;
 use crate::Format;
-use crate::spec::turbo::{
-    BLOCK, HIGHER_GAINS, LARGEST_SEARCHED_NORM, LOWER_GAINS, PAIR_BINS, PairTable, SIGNS_AFTER,
-};
+use crate::spec::turbo::{BLOCK, HIGHER_GAINS, LARGEST_SEARCHED_NORM, LOWER_GAINS, PAIR_BINS, PairTable};
 
 type Lanes = [f32; LANES];
 
 /// The adjacent values that a lane holds.
 const SHARE: usize = BLOCK / LANES;
 
+const PAIRS: usize = BLOCK / 2;
+
 #[inline(always)]
 fn total(sums: Lanes) -> f32 {
     ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]))
+}
+
+/// Not finite if any value is not: the bits of magnitudes order as they do, with NaN last.
+#[inline(always)]
+pub fn largest_magnitude(values: &[f32]) -> f32 {
+    let mut largest = 0;
+    for value in values {
+        largest = largest.max(value.abs().to_bits());
+    }
+    f32::from_bits(largest)
 }
 
 #[inline(always)]
@@ -181,49 +191,64 @@ impl<const HALF: usize> Levels<HALF> {
     #[inline(always)]
     pub fn choose_pairs(&self, unit: &Block, source_length: f32, codes: &mut [u8; BLOCK]) -> Option<f32> {
         // Two lanes have the same magnitudes, and each takes half of them.
-        let (mut magnitudes, mut largest) = ([[0.0; LANES]; SHARE / 2], 0);
-        for (index, value) in unit[..BLOCK / 2].iter().enumerate() {
-            let (lane, step) = (index / SHARE, index % SHARE);
-            magnitudes[step % (SHARE / 2)][lane + step / (SHARE / 2) * LANES / 2] = value.abs();
-            largest = largest.max(value.abs().to_bits());
+        let mut magnitudes = [0.0; PAIRS];
+        for (index, magnitude) in magnitudes.iter_mut().enumerate() {
+            let (step, half, lane) = (index / LANES, index % LANES / 4, index % 4);
+            *magnitude = unit[SHARE * lane + SHARE / 2 * half + step].abs();
         }
-        let nearest = pair_fit(&magnitudes, |magnitude| self.look_up::<0>(&self.centroids, magnitude));
-        let mut best = Best::new(nearest, 0.0, source_length);
-        let full_scale = 1.0 / f32::from_bits(largest);
+        let mut levels = [0.0; PAIRS];
+        for (level, &magnitude) in levels.iter_mut().zip(&magnitudes) {
+            *level = self.look_up::<0>(&self.centroids, magnitude);
+        }
+        let mut best = Best::new(pair_fit(&magnitudes, &levels), 0.0, source_length);
+        let full_scale = 1.0 / largest_magnitude(&magnitudes);
         for reach in self.pairs.reaches {
             let scale = full_scale * reach;
-            best.consider(pair_fit(&magnitudes, |magnitude| self.pairs.means[bin(magnitude, scale)]), scale);
+            for (level, bin) in levels.iter_mut().zip(&bins(&magnitudes, scale)) {
+                *level = self.pairs.means[*bin as usize];
+            }
+            best.consider(pair_fit(&magnitudes, &levels), scale);
         }
         if best.scale == 0.0 {
             return None;
         }
-        for index in 0..BLOCK / 2 {
-            // The halves are equal before the rotation's last signs, and must agree on the sign of a zero.
-            let is_flipped = |half: usize| SIGNS_AFTER >> (half * BLOCK / 2 + index) & 1 == 1;
-            let value = if is_flipped(0) { -unit[index] } else { unit[index] };
-            for (half, table) in self.pairs.codes.iter().enumerate() {
-                let mirror = u8::from((value < 0.0) != is_flipped(half)) * (2 * HALF as u8 - 1);
-                codes[half * BLOCK / 2 + index] = table[bin(value.abs(), best.scale)] ^ mirror;
+        let (first_half, halves) = (&unit.as_chunks().0[0], codes.as_chunks_mut::<PAIRS>().0);
+        let bins = bins(first_half, best.scale);
+        for ((codes, table), signs) in
+            halves.iter_mut().zip(&self.pairs.codes).zip(AFTER.as_chunks::<PAIRS>().0)
+        {
+            for (code, &bin) in codes.iter_mut().zip(&bins) {
+                *code = table[bin as usize];
+            }
+            for index in 0..PAIRS {
+                // The halves are equal before the rotation's last signs, and must agree on the sign of a zero.
+                let is_negative = (first_half[index] * AFTER[index] < 0.0) != (signs[index] < 0.0);
+                codes[index] ^= if is_negative { 2 * HALF as u8 - 1 } else { 0 };
             }
         }
         Some(best.fit.squares.sqrt())
     }
 }
 
-/// The entry of a [`PairTable`] for a magnitude that, times `scale`, is in units of the largest centroid.
+/// The entries of a [`PairTable`] for values that, times `scale`, are in units of the largest centroid.
 #[inline(always)]
-fn bin(magnitude: f32, scale: f32) -> usize {
-    let place = (magnitude * scale).min(1.0) * (PAIR_BINS - 1) as f32;
-    (((place + ROUNDER).to_bits() - ROUNDER.to_bits()) as usize).min(PAIR_BINS - 1)
+fn bins(values: &[f32; PAIRS], scale: f32) -> [u32; PAIRS] {
+    let mut bins = [0; PAIRS];
+    for (bin, value) in bins.iter_mut().zip(values) {
+        let place = value.abs() * scale;
+        let place = if place < 1.0 { place } else { 1.0 } * (PAIR_BINS - 1) as f32;
+        *bin = (place + ROUNDER).to_bits() - ROUNDER.to_bits();
+    }
+    bins
 }
 
 /// The sums for a whole block, from half of its magnitudes.
 #[inline(always)]
-fn pair_fit(magnitudes: &[Lanes; SHARE / 2], level_of: impl Fn(f32) -> f32) -> Fit {
+fn pair_fit(magnitudes: &[f32; PAIRS], levels: &[f32; PAIRS]) -> Fit {
     let mut sums = Fit::<Lanes>::default();
-    for row in magnitudes {
-        for (lane, &magnitude) in row.iter().enumerate() {
-            let level = level_of(magnitude);
+    for step in 0..PAIRS / LANES {
+        for lane in 0..LANES {
+            let (magnitude, level) = (magnitudes[LANES * step + lane], levels[LANES * step + lane]);
             sums.add(lane, magnitude * level, level * level);
         }
     }
