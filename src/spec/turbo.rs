@@ -29,8 +29,8 @@ pub const LARGEST_SEARCHED_NORM: f32 = 65_472.0;
 /// The evenly spaced magnitudes, from zero to the largest centroid, that a [`PairTable`] has an entry for.
 pub const PAIR_BINS: usize = 257;
 
-/// How many scales the pair encoder tries.
-pub const PAIR_REACHES: usize = 4;
+/// How many scales the pair encoder tries. Four would lower its error by only 2%.
+pub const PAIR_REACHES: usize = 2;
 
 /// For each magnitude, the two codes whose centroids have the nearest mean.
 pub struct PairTable {
@@ -112,19 +112,19 @@ pub(super) const TURBO2: Codebook = Codebook {
     bits: 2,
     positive_centroids: &[0.039994, 0.133462],
     positive_thresholds: &[0.086728],
-    pair_reaches: [1.0, 1.15, 1.3, 1.45],
+    pair_reaches: [1.175, 1.375],
 };
 
 pub(super) const TURBO3: Codebook = Codebook {
     bits: 3,
     positive_centroids: &[0.021663, 0.066822, 0.118786, 0.190207],
     positive_thresholds: &[0.044243, 0.092804, 0.154496],
-    pair_reaches: [0.9, 1.0, 1.05, 1.1],
+    pair_reaches: [1.0, 1.05],
 };
 
 pub(super) const TURBO4: Codebook = Codebook {
     bits: 4,
     positive_centroids: &[0.011349, 0.034299, 0.058050, 0.083292, 0.111036, 0.143016, 0.182877, 0.241529],
     positive_thresholds: &[0.022824, 0.046174, 0.070671, 0.097164, 0.127026, 0.162947, 0.212203],
-    pair_reaches: [0.8, 0.87, 0.93, 1.0],
+    pair_reaches: [0.8, 1.0],
 };

@@ -123,7 +123,7 @@ fn measured_gains(target: &Target) -> Outcome {
         (Turbo2, 128, [0.344, 0.343]),
         (Turbo4, 64, [0.094, 0.020]),
         (Turbo3, 64, [0.181, 0.060]),
-        (Turbo2, 64, [0.342, 0.188]),
+        (Turbo2, 64, [0.342, 0.189]),
     ] {
         let source = rows_of(&gaussian(&mut Rng::with_seed(3), 4000 * dim), dim);
         for (encoder, documented) in [Nearest, Search].into_iter().zip(documented) {
