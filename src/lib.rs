@@ -3,9 +3,10 @@
 //! 1. Open a [`Stream`] on a [`Device`]. Operators run on it in order.
 //! 2. Describe memory as a [`Tensor`]: a [`Buffer`], a host slice or a raw pointer, with a [`Layout`] of
 //!    shape `[batch, tokens, heads, head size]` in some [`Format`].
-//! 3. Quantise new keys and values into a cache with [`Append`].
-//! 4. Build an [`Attention`] call, size its workspace from its [`Plan`], and run it.
+//! 3. Build a [`KvCache`], [append](KvCache::append) keys and values to it, and [attend](KvCache::attend).
 //!
+//! An engine that owns its cache uses the stateless operators instead. [`Append`] quantises rows into it, and
+//! an [`Attention`] call reads them, with a workspace that its [`Plan`] sizes.
 //! [`Sequences`] gives a call paged caches and ragged batches. [`CopyPages`] forks a sequence, [`Shift`] moves
 //! its keys to other positions, and [`merge`] joins attention over shards of it.
 //!
