@@ -69,7 +69,8 @@ __global__ void __maxnreg__(64) attend_exact(const __grid_constant__ CacheAttend
   constexpr int kGroups = (kExactRows - 1) / (8 * kCacheWarps) + 1, kKeys = 8 * kCacheWarps * kGroups;
   constexpr int kWeightPitch = 2 * kKeys + 16, kTilesAtOnce = 5;
   static_assert(kCacheColumns * kWeightPitch == kExactWeightBytes && kKeys % (16 * kTilesAtOnce) == 0);
-  __shared__ float warp_peaks[kCacheWarps][kCacheColumns], warp_sums[kCacheWarps][kCacheColumns];
+  const auto warp_peaks = shared_at<float[kCacheColumns]>(params.warp_states),
+             warp_sums = warp_peaks + kCacheWarps;
   const AttentionParams& attention = params.attention;
   const QueryBlock queries(params);
   const int warp = warp_index(), g = fragment_g(), t = fragment_t();

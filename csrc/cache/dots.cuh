@@ -43,7 +43,7 @@ struct QueryBlock {
     const RowTensor& q = params.attention.q;
     const int column = threadIdx.x / 16, start = threadIdx.x % 16 * 8;
     const char* address = row(column).in(q, 0);
-    const auto load = [&](float(&x)[8], int first) {
+    const auto load = [&](float (&x)[8], int first) {
       PlainBits<8> bits;
       bits.load(q, address + first * value_bytes(q.format), first);
       bits.widen(x, q.format);

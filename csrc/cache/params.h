@@ -56,6 +56,8 @@ typedef struct {
   RowTensor earlier_log_sum_exp;
   /** Bytes from one staged query to the next. */
   int32_t query_pitch;
+  /** Where each warp has two floats for each column, in shared memory. */
+  int32_t warp_states;
 } CacheAttendParams;
 
 const void* turbo_fattn_compress_kernel(void);

@@ -111,9 +111,10 @@ impl CacheQueue for CudaQueue {
     }
 
     unsafe fn attend_exact(&self, exact: &ExactAttention) -> Result<()> {
-        let (params, blocks, query_bytes) =
+        let (mut params, blocks, query_bytes) =
             attend_params(&exact.call, &exact.length, exact.earlier_log_sum_exp.as_ref());
-        let shared_bytes = query_bytes.max(EXACT_WEIGHT_BYTES);
+        params.warp_states = query_bytes.max(EXACT_WEIGHT_BYTES) as i32;
+        let shared_bytes = params.warp_states as usize + 2 * CACHE_WARPS * CACHE_COLUMNS * size_of::<f32>();
         // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
         unsafe { self.launch(&ATTEND_EXACT, [blocks, exact.call.value_runs()], shared_bytes, &params) }
     }
@@ -132,6 +133,7 @@ fn attend_params(
         length: pointer(length.address()),
         earlier_log_sum_exp: optional_tensor(earlier_log_sum_exp),
         query_pitch: query_pitch as i32,
+        warp_states: 0,
     };
     let blocks = call.columns().div_ceil(CACHE_COLUMNS) * call.k.layout.heads();
     (params, blocks, size_of::<f32>() * CACHE_COLUMNS + call.columns().min(CACHE_COLUMNS) * query_pitch)

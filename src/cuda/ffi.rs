@@ -696,6 +696,8 @@ pub struct CacheAttendParams {
     pub earlier_log_sum_exp: RowTensor,
     #[doc = " Bytes from one staged query to the next."]
     pub query_pitch: i32,
+    #[doc = " Where each warp has two floats for each column, in shared memory."]
+    pub warp_states: i32,
 }
 impl Default for CacheAttendParams {
     fn default() -> Self {

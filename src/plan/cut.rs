@@ -106,6 +106,11 @@ impl Cut {
         sequences * (queries * request.problem.group()).div_ceil(block_columns) * heads.div_ceil(block_heads)
     }
 
+    /// The most of a launch's `rounds` that one block takes. A list may give a sequence the fewest splits.
+    pub fn turns(&self, request: &Request<'_>, rounds: usize, splits: usize) -> usize {
+        rounds.div_ceil(if request.is_listed() { self.least_splits } else { splits })
+    }
+
     /// The splits nearest to `wanted` that the settings and the workspace allow.
     pub fn clamp_splits(&self, wanted: usize) -> usize {
         wanted.clamp(self.least_splits, self.most_splits)

@@ -40,6 +40,9 @@ pub(crate) struct Listing {
 
 impl Listing {
     pub(super) fn new(request: &Request<'_>, cut: &Cut, grid: &Grid, pace: Pace) -> Option<Self> {
+        if !request.is_listed() {
+            return None;
+        }
         let (problem, queries) = (request.problem, request.queries);
         let ([batch, tokens, heads], group) = (cut.part, problem.group());
         let blocks = |tokens: usize| (tokens * group).div_ceil(grid.block_columns);
@@ -61,7 +64,7 @@ impl Listing {
         let wave = pace.resident_blocks.div_ceil(heads.div_ceil(grid.block_heads));
         let spare = (LIST_WAVES * wave).saturating_sub(all_blocks / 2).max(wave);
         let is_chosen = request.forced_splits.is_none() && can_split > 0;
-        request.is_listed().then_some(Self {
+        Some(Self {
             queries,
             pace,
             forced_splits: request.forced_splits,

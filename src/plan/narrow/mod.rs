@@ -146,7 +146,7 @@ impl Block {
         let rounds = request.tiles(cut.keys, TILE_KEYS).div_ceil(layout.teams);
         let blocks = cut.blocks(request, block_columns, block_heads);
         let (splits, _) = balanced_splits(&cut, blocks, rounds, pace.resident_blocks);
-        let turns = rounds.div_ceil(if request.is_listed() { cut.least_splits } else { splits });
+        let turns = cut.turns(request, rounds, splits);
         let memory = SharedMemory::new(request, NARROW_SHAPES[shape], layout, block_columns, turns);
         let warps = layout.heads * layout.column_groups * layout.teams;
         let grid = Grid { block_columns, block_heads, splits, warps, shared_bytes: memory.total };

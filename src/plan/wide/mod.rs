@@ -100,7 +100,7 @@ pub(super) fn plan(request: &Request<'_>, in_slabs: bool) -> Result<Pass> {
             / resident_blocks;
         let rounds = rounds.saturating_mul(launches);
         let is_shredded = expands && launches > 1 && rounds > MOST_SLOWDOWN * (least_rounds + BLOCK_OVERHEAD);
-        let turns = tiles.div_ceil(if request.is_listed() { cut.least_splits } else { splits });
+        let turns = cut.turns(request, tiles, splits);
         let memory = WideMemory::new(problem, shape, layout, turns);
         let warps = if shape.hopper { HOPPER_WARPS } else { layout.row_warps };
         let grid = Grid { block_columns, block_heads: 1, splits, warps, shared_bytes: memory.total };
