@@ -86,6 +86,9 @@ typedef struct {
   int32_t rotate_query, unrotate_output;
   /** If present, f32 scores in base 2 that each query adds to those of each run of keys. */
   RowTensor run_scores;
+  /** If present, each query's partial results over other keys, not rotated, which the merge adds. */
+  RowTensor joined;
+  int32_t joined_entries;
 } AttentionParams;
 
 typedef struct {
@@ -296,7 +299,8 @@ int32_t turbo_fattn_set_device(int32_t ordinal);
 int32_t turbo_fattn_device_facts(int32_t ordinal, DeviceFacts* facts);
 /** `ordinal` is -1 for host memory. */
 int32_t turbo_fattn_locate(const void* pointer, int32_t* ordinal, int32_t* managed);
-int32_t turbo_fattn_allow_shared_bytes(const void* kernel, int32_t bytes);
+/** A kernel that `leaves_room` has its multiprocessor set up for blocks that need all the shared memory. */
+int32_t turbo_fattn_allow_shared_bytes(const void* kernel, int32_t bytes, int32_t leaves_room);
 int32_t turbo_fattn_launch(const Launch* launch, const void* params, void* stream);
 /** Describes f16 or bf16 rows for copies of `box_rows` rows by 64 values. The four extents start with the
  * row's. */

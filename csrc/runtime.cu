@@ -65,7 +65,11 @@ int32_t turbo_fattn_locate(const void* pointer, int32_t* ordinal, int32_t* manag
   return cudaSuccess;
 }
 
-int32_t turbo_fattn_allow_shared_bytes(const void* kernel, int32_t bytes) {
+int32_t turbo_fattn_allow_shared_bytes(const void* kernel, int32_t bytes, int32_t leaves_room) {
+  const int share = leaves_room ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault;
+  if (const cudaError_t error =
+          cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, share))
+    return error;
   return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::ops::{
-    CacheAppend, CheckedAttention, CheckedCopy, CheckedMerge, CheckedShift, CheckedWrite, ExactAttention,
+    CacheAppend, CacheAttention, CheckedAttention, CheckedCopy, CheckedMerge, CheckedShift, CheckedWrite,
     View,
 };
 use crate::{Plan, Result};
@@ -62,11 +62,8 @@ pub(crate) trait CacheQueue {
     /// Adds their runs' means to some f32 keys, which were compressed rows from `first_key` on.
     unsafe fn add_means(&self, keys: &View, means: &View, first_key: usize) -> Result<()>;
 
-    /// Fills the call's `run_scores`, for at least the runs that the cache's `length` has. Q has a row.
-    unsafe fn dot_means(&self, call: &CheckedAttention, means: &View, length: &View) -> Result<()>;
-
-    /// Q has at least one row.
-    unsafe fn attend_exact(&self, exact: &ExactAttention) -> Result<()>;
+    /// The plan and the workspace are those of the call over the compressed rows. Q has at least one row.
+    unsafe fn attend_cache(&self, call: &CacheAttention, plan: &Plan, workspace: usize) -> Result<()>;
 }
 
 /// The GPU memory that an address points into.

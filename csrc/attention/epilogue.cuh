@@ -54,6 +54,14 @@ struct RunPartials {
     states = static_cast<float4*>(params.partial_states) + index;
     values = static_cast<char*>(params.partial_values) + index * kRunBytes + first % kRun * kValueBytes;
   }
+
+  // A row of `joined` has the values of each run and entry, and then their states.
+  DEVICE RunPartials(const AttentionParams& params, const QueryRow& row, int first, int entry) {
+    char* start = row.in(params.joined, 0);
+    const int index = first / kRun * params.joined_entries + entry;
+    states = reinterpret_cast<float4*>(start + params.value_runs * params.joined_entries * kRunBytes) + index;
+    values = start + index * kRunBytes + first % kRun * kValueBytes;
+  }
 };
 
 // Four lanes that took turns at pairs exchange them, to take turns at four pairs and store whole sectors.
@@ -74,7 +82,7 @@ DEVICE void gather_pairs(uint32_t (&pairs)[kCount]) {
 template <Format kStored, int kCount, int kAdjacent>
 DEVICE void write_result(const AttentionParams& params, const BlockWork& work, const Column& column,
                          int first, const Partial<kCount, kAdjacent>& result, bool live = true) {
-  if (work.entries == 1) {
+  if (work.entries == 1 && !params.joined.data) {
     const QueryRow row = column.row(params);
     return write_output(params, work, row, row.in(params.out, first), live ? first : params.out.dim, result);
   }

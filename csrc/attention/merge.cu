@@ -5,13 +5,16 @@
 namespace turbo_fattn {
 
 // The loads of kBatch splits are in flight together, and lane i weighs the i-th.
-template <Format kStored, int kBatch>
+template <Format kStored, int kBatch, bool kPassesL1 = false>
 DEVICE void merge_batch(Partial<4>& merged, const RunPartials<kStored>& partials, int count) {
   float4 stored = {Softmax{}.reference, 0, 0, 0};
-  if (lane_index() < min(count, kBatch)) stored = partials.states[lane_index()];
+  if (lane_index() < min(count, kBatch))
+    stored = kPassesL1 ? __ldcg(partials.states + lane_index()) : partials.states[lane_index()];
   uint4 bits[kBatch] = {};
   UNROLL for (int split = 0; split < kBatch; ++split) {
-    if (split < count) bits[split] = load_quad<kStored>(partials.values + split * partials.kRunBytes);
+    const char* quad = partials.values + split * partials.kRunBytes;
+    if (split < count)
+      bits[split] = kPassesL1 ? __ldcg(reinterpret_cast<const uint4*>(quad)) : load_quad<kStored>(quad);
   }
   const float factor = merged.softmax.raise_to(max_lanes<1, 32>(stored.x));
   const float weight = merged.softmax.weight(stored.x), unit_weight = weight * stored.z;
@@ -63,8 +66,14 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
   char* quad = row.in(params.out, first);
   pin(count), pin(partials.states), pin(partials.values), pin(quad);
 
-  await_previous_kernel();
+  // Joined results come from before the main kernel.
   Partial<4> result;
+  if (__builtin_expect(params.joined.data && warp == warps - 1, false)) {
+    merge_batch<kF32, kMostJoinedEntries, true>(result, {params, row, first, 0}, params.joined_entries);
+    if (params.unrotate_output) rotate(result.values);
+  }
+
+  await_previous_kernel();
 #pragma unroll 1
   for (; count > 0;
        count -= kBatch, partials.states += kBatch, partials.values += kBatch * partials.kRunBytes) {

@@ -1,222 +1,182 @@
-// The kernels before and after attention over a cache's compressed keys.
+// The kernel before attention over a cache's compressed keys.
+//
+// Every block takes 16 columns and some chunks of 64 f16 rows. Those of mean keys leave their scores for the
+// main kernel, and those of exact tokens leave a partial result for the merge. All of it is on the path to
+// the output, so a block does little, and finds its addresses before it waits.
 #include "attention/epilogue.cuh"
 #include "cache/dots.cuh"
 
 namespace turbo_fattn {
 
-constexpr int kLineBytes = 128;
+// Attention over exact rows, for 128 values. Warps share out a chunk's keys to score them, and then the
+// values.
+class ExactSums {
+ public:
+  DEVICE ExactSums(const CacheAttendParams& params, const QueryBlock& queries, int value_run)
+      : params_(params), queries_(queries), first_value_(value_run * kRun) {}
 
-DEVICE int compressed_runs(const CacheLength& length) {
-  return (length.recent_start - kFirstTokens + kRunTokens - 1) / kRunTokens;
-}
+  // A thread takes a quarter of a row.
+  DEVICE const char* locate_values(int chunk) const {
+    const int row = min(chunk * kChunkRows + int(threadIdx.x / 4), kExactRows - 1);
+    return row_at(params_.attention.v, 0, row, queries_.head) +
+           2 * min(first_fetched(), params_.attention.v.dim - 8);
+  }
 
-// Leaves each query's score with each run's mean key in `run_scores`. Warps take turns at 8 runs.
-__global__ void __maxnreg__(64) dot_means(const __grid_constant__ CacheAttendParams params) {
-  const AttentionParams& attention = params.attention;
-  const QueryBlock queries(params);
-  const RowTensor& means = attention.k;
-  const int room = attention.run_scores.dim, stride = 8 * kCacheWarps * gridDim.y;
-  int run = 8 * (kCacheWarps * blockIdx.y + warp_index());
-  const auto lane_row = [&] { return row_at(means, 0, min(run + fragment_g(), room - 1), queries.head); };
-  RowDots<1, 4> product{means, lane_row()};
-
-  // The main kernel sets itself up meanwhile.
-  allow_next_kernel();
-  if (kLineBytes * fragment_t() < 2 * means.dim) prefetch(product.start + kLineBytes * fragment_t());
-  await_previous_kernel();
-  product.load(0);
-  const int runs = min(compressed_runs(*params.length), room);
-  queries.stage();
-#pragma unroll 1
-  while (run < runs) {
-    product.multiply(queries);
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const int column = fragment_g() + i / 2 * 8, mine = run + 2 * fragment_t() + i % 2;
-      const float score = product.dots[0][i] * queries.scale(column);
-      if (column < queries.columns && mine < runs) {
-        *reinterpret_cast<float*>(queries.row(column).in(attention.run_scores, mine)) = score;
-      }
-      product.dots[0][i] = 0;
+  DEVICE void fetch_values(const char* source) const {
+    const int destination = params_.values + threadIdx.x / 4 * kValuePitch + 2 * (first_fetched() % kRun);
+    UNROLL for (int value = 0; value < kRun / 4; value += 8) {
+      copy_async_or_zero(destination + 2 * value, source + 2 * value,
+                         first_fetched() + value < params_.attention.v.dim);
     }
-    run += stride, product.start = lane_row();
-    if (run < runs) product.load(0);
+    commit_copies();
   }
-}
 
-// The first tokens and then the recent ones, as far as a block's queries may see them.
-struct ExactKeys {
-  int skipped, count, first_ring_row;
+  // `scores` are those of the warp's rows from `first_row` on.
+  DEVICE void add(FragmentC& scores, int first_row, const CacheLength& length, const Sequence& sequence) {
+    const AttentionParams& attention = params_.attention;
+    const auto peaks = shared_at<float[kCacheWarps]>(params_.peaks);
+    const int g = fragment_g(), t = fragment_t(), warp = threadIdx.x / 32;
+    const int positions[2] = {position_in(first_row + 2 * t, length),
+                              position_in(first_row + 2 * t + 1, length)};
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const QueryRow row = queries_.row(g + 8 * half);
+      float* pair = scores + 2 * half;
+      if (__builtin_expect(attention.softcap != 0 || attention.slope_step != 0, false)) {
+        const RowMask mask(attention, sequence, row);
+        UNROLL for (int i = 0; i < 2; ++i) {
+          if (attention.softcap != 0) pair[i] = cap_score<false>(attention, pair[i]);
+          pair[i] = mask.add(pair[i], mask.distance_entry(positions[i], 0));
+        }
+      }
+      const auto [start, end] = sequence.visible_keys(attention, row.query);
+      UNROLL for (int i = 0; i < 2; ++i) pair[i] =
+          positions[i] >= start && positions[i] < end ? pair[i] : -INFINITY;
+      const float peak = max_lanes<1, 4>(fmaxf(pair[0], pair[1]));
+      if (t == 0) peaks[g + 8 * half][warp] = peak;
+    }
+    __syncthreads();
 
-  DEVICE ExactKeys(const CacheLength& length, int visible_end)
-      : skipped(length.recent_start - kFirstTokens),
-        count(max(min(visible_end, kFirstTokens), visible_end - skipped)),
-        first_ring_row(exact_row(length.recent_start)) {}
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float4* eight = reinterpret_cast<const float4*>(peaks[g + 8 * half]);
+      const float4 a = eight[0], b = eight[1];
+      const float peak =
+          fmaxf(fmaxf(fmaxf(a.x, a.y), fmaxf(a.z, a.w)), fmaxf(fmaxf(b.x, b.y), fmaxf(b.z, b.w)));
+      Softmax& softmax = softmax_[half];
+      const float factor = softmax.raise_to(reference_for(peak));
+      UNROLL for (FragmentC& sums : sums_) sums[2 * half] *= factor, sums[2 * half + 1] *= factor;
+      *shared_at<uint32_t>(params_.weights + (g + 8 * half) * kWeightPitch + 16 * warp + 4 * t) =
+          to_half_pair(softmax.weight(scores[2 * half]), softmax.weight(scores[2 * half + 1]));
+    }
+    await_copies<0>();
+    __syncthreads();
 
-  DEVICE int position(int key) const { return key < kFirstTokens ? key : key + skipped; }
-
-  // Keys past the last get some row.
-  DEVICE uint32_t row(int key) const {
-    const int unwrapped = first_ring_row + min(key, kExactRows) - kFirstTokens;
-    return key < kFirstTokens ? key : unwrapped < kExactRows ? unwrapped : unwrapped - kRingTokens;
+    // A column of ones sums the weights.
+    constexpr uint32_t kOnes = 0x3c003c00;
+    const int row = lane_index() % 16, side = lane_index() / 16 * 16;
+    UNROLL for (int key = 0; key < kChunkRows; key += 16) {
+      FragmentA weights, values;
+      load_matrices<false>(weights, shared_at(params_.weights + row * kWeightPitch + 2 * key + side));
+      load_matrices<true>(values, shared_at(params_.values + (key + row) * kValuePitch + 32 * warp + side));
+      HalfProduct::accumulate(sums_[0], weights, {values[0], values[1]});
+      HalfProduct::accumulate(sums_[1], weights, {values[2], values[3]});
+      HalfProduct::accumulate(sums_[2], weights, {kOnes, kOnes});
+    }
   }
+
+  DEVICE void write(int entry, bool is_refused) const {
+    const int first = first_value_ + threadIdx.x / 32 * 16 + 2 * fragment_t();
+    UNROLL for (int half = 0; half < 2; ++half) {
+      if (fragment_g() + 8 * half >= queries_.columns) continue;
+      const RunPartials<kF32> partial(params_.attention, queries_.row(fragment_g() + 8 * half), first, entry);
+      UNROLL for (int i = 0; i < 2; ++i) {
+        reinterpret_cast<float2*>(partial.values)[4 * i] = {sums_[i][2 * half], sums_[i][2 * half + 1]};
+      }
+      if (first % kRun == 0) {
+        *partial.states = {softmax_[half].reference, is_refused ? NAN : sums_[2][2 * half], 1, 0};
+      }
+    }
+  }
+
+ private:
+  static constexpr int kValuePitch = 2 * kRun + 16, kWeightPitch = 2 * kChunkRows + 16;
+  static_assert(kChunkRows * kValuePitch == kChunkValueBytes &&
+                kCacheColumns * kWeightPitch == kChunkWeightBytes);
+
+  DEVICE int first_fetched() const { return first_value_ + threadIdx.x % 4 * (kRun / 4); }
+
+  const CacheAttendParams& params_;
+  const QueryBlock& queries_;
+  const int first_value_;
+  Softmax softmax_[2];
+  FragmentC sums_[3] = {};
 };
 
-// Attention over the exact rows, joined with the result over the compressed ones that is in the output.
-//
-// A block takes 16 columns and 128 values. Its warps share out the keys to score them, and then the values to
-// sum them. It has few registers, so that it can do all that beside the kernels that it then waits for.
-__global__ void __maxnreg__(64) attend_exact(const __grid_constant__ CacheAttendParams params) {
-  constexpr int kGroups = (kExactRows - 1) / (8 * kCacheWarps) + 1, kKeys = 8 * kCacheWarps * kGroups;
-  constexpr int kWeightPitch = 2 * kKeys + 16, kTilesAtOnce = 5;
-  static_assert(kCacheColumns * kWeightPitch == kExactWeightBytes && kKeys % (16 * kTilesAtOnce) == 0);
-  const auto warp_peaks = shared_at<float[kCacheColumns]>(params.warp_states),
-             warp_sums = warp_peaks + kCacheWarps;
+DEVICE void store_run_scores(const AttentionParams& params, const QueryBlock& queries,
+                             const FragmentC& scores, int first_run) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int column = fragment_g() + 8 * half, run = first_run + 2 * fragment_t();
+    float* pair = reinterpret_cast<float*>(queries.row(column).in(params.run_scores, 0)) + run;
+    UNROLL for (int i = 0; i < 2; ++i) {
+      if (column < queries.columns && run + i < params.run_scores.dim) pair[i] = scores[2 * half + i];
+    }
+  }
+}
+
+// Few registers, so that the main kernel can set itself up beside it.
+__global__ void __maxnreg__(64) begin_attention(const __grid_constant__ CacheAttendParams params) {
+  allow_next_kernel();
   const AttentionParams& attention = params.attention;
   const QueryBlock queries(params);
-  const int warp = warp_index(), g = fragment_g(), t = fragment_t();
-  const bool follows = params.earlier_log_sum_exp.data;
-  // The less code, the less time goes to fetching it.
-  __builtin_assume(!attention.mask.data && !attention.log_sum_exp.data && !attention.unrotate_output);
-  __builtin_assume(!attention.sequences.stored_end);
+  const int exact_blocks = attention.value_runs * params.exact_splits.value, warp_row = threadIdx.x / 32 * 8;
+  const bool is_exact = blockIdx.y < exact_blocks;
+  int value_run = blockIdx.y;
+  const int entry = take_coordinate(value_run, params.exact_splits);
+  int chunk = is_exact ? entry : blockIdx.y - exact_blocks;
+  const auto locate_row = [&] {
+    const int row = min(chunk * kChunkRows + warp_row + fragment_g(),
+                        (is_exact ? kExactRows : attention.run_scores.dim) - 1);
+    return row_at(is_exact ? attention.k : params.means, 0, row, queries.head);
+  };
+  ExactSums sums(params, queries, value_run);
+  const char *query = queries.locate(threadIdx.x / 16), *row = locate_row(),
+             *values = sums.locate_values(chunk);
+  pin(query), pin(row), pin(values);
+  if (64 * fragment_t() < attention.k.dim) prefetch(row + 128 * fragment_t());
+  if (is_exact) prefetch(values);
+  await_previous_kernel();
 
-  // The attention kernels let this one start only after their own wait, so its inputs are final. The fence
-  // keeps an earlier call's out of the L1 cache.
-  allow_next_kernel();
-  follows ? __threadfence() : await_previous_kernel();
+  RowDots product;
+  product.load(row, attention.k.dim);
+  if (is_exact) sums.fetch_values(values);
   const CacheLength length = *params.length;
+  queries.stage(query);
   Sequence sequence;
   sequence.take(attention, 0, length.tokens);
-  const ExactKeys keys(length, sequence.visible_keys(attention, queries.row(kCacheColumns).query).end);
-  const char *k = row_at(attention.k, 0, 0, queries.head), *v = row_at(attention.v, 0, 0, queries.head);
-  const uint32_t k_stride = attention.k.token_stride, v_stride = attention.v.token_stride;
 #pragma unroll 1
-  for (int key = threadIdx.x; key < keys.count; key += blockDim.x) {
-#pragma unroll 1
-    for (int byte = 0; byte < 2 * attention.k.dim; byte += kLineBytes)
-      prefetch(k + keys.row(key) * k_stride + byte);
-#pragma unroll 1
-    for (int byte = 2 * kRun * blockIdx.y; byte < 2 * min(attention.v.dim, kRun * (blockIdx.y + 1));
-         byte += kLineBytes) {
-      prefetch(v + keys.row(key) * v_stride + byte);
-    }
-  }
-  queries.stage();
+  while (true) {
+    FragmentC scores = {};
+    product.score(scores, queries, attention.k.dim);
+    const int first_row = chunk * kChunkRows + warp_row;
+    is_exact ? sums.add(scores, first_row, length, sequence)
+             : store_run_scores(attention, queries, scores, first_row);
 
-  const int first_key = 8 * kGroups * warp;
-  RowDots<kGroups, 1> product{attention.k, k};
-  auto& scores = product.dots;
-  Softmax softmax[2];
-  if (first_key < keys.count) {
-    UNROLL for (int group = 0; group < kGroups; ++group) {
-      product.rows[group] = keys.row(first_key + 8 * group + g) * k_stride;
-    }
-    product.load(0);
-    product.multiply(queries);
+    chunk += is_exact ? params.exact_splits.value : gridDim.y - exact_blocks;
+    const int rows =
+        is_exact ? kExactRows : (length.recent_start - kFirstTokens + kRunTokens - 1) / kRunTokens;
+    if (chunk * kChunkRows >= rows) break;
+    // Most of a prompt's queries see only the first tokens.
+    if (is_exact &&
+        sequence.visible_keys(attention, queries.row(kCacheColumns).query).end <= length.recent_start)
+      break;
+    product.load(locate_row(), attention.k.dim);
+    __syncthreads();
+    if (is_exact) sums.fetch_values(sums.locate_values(chunk));
   }
-  UNROLL for (int half = 0; half < 2; ++half) {
-    float peak = -INFINITY;
-    if (first_key < keys.count) {
-      const RowMask mask(attention, sequence, queries.row(g + 8 * half));
-      const float scale = queries.scale(g + 8 * half);
-      UNROLL for (int i = 0; i < 2 * kGroups; ++i) {
-        float& score = scores[i / 2][2 * half + i % 2];
-        score *= scale;
-        if (attention.softcap != 0) score = cap_score<false>(attention, score);
-        score = mask.apply(score, mask.entry(keys.position(first_key + i / 2 * 8 + 2 * t + i % 2)));
-        peak = fmaxf(peak, score);
-      }
-    }
-    peak = max_lanes<1, 4>(peak);
-    if (t == 0) warp_peaks[warp][g + 8 * half] = peak;
-  }
-  __syncthreads();
-
-  // The weights take the queries' place.
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const int column = g + 8 * half;
-    softmax[half].raise_to(
-        reference_for(max_lanes<1, 4>(fmaxf(warp_peaks[t][column], warp_peaks[t + 4][column]))));
-    float sum = 0;
-    UNROLL for (int group = 0; group < kGroups; ++group) {
-      float pair[2] = {};
-      UNROLL for (int i = 0; i < 2; ++i) {
-        if (first_key < keys.count) pair[i] = softmax[half].weight(scores[group][2 * half + i]);
-      }
-      sum += pair[0] + pair[1];
-      *shared_at<uint32_t>(column * kWeightPitch + 2 * (first_key + 8 * group + 2 * t)) =
-          to_half_pair(pair[0], pair[1]);
-    }
-    sum = sum_lanes<1, 4>(sum);
-    if (t == 0) warp_sums[warp][column] = sum;
-  }
-  __syncthreads();
-
-  // A lane loads values 2g and 2g + 1 of the warp's 16, so that it ends with values 4t to 4t + 3.
-  const int first_value = blockIdx.y * kRun + 16 * warp;
-  const char* pairs = v + 2 * min(first_value + 2 * g, attention.v.dim - 2);
-  FragmentC sums[2] = {};
-#pragma unroll 1
-  for (int done = 0; done < keys.count; done += 16 * kTilesAtOnce) {
-    uint32_t words[kTilesAtOnce][4];
-    UNROLL for (int i = 0; i < 4 * kTilesAtOnce; ++i) {
-      const int key = done + i / 2 * 8 + 2 * t + i % 2;
-      words[i / 4][i % 4] =
-          key < keys.count ? *reinterpret_cast<const uint32_t*>(pairs + keys.row(key) * v_stride) : 0;
-    }
-    UNROLL for (int tile = 0; tile < kTilesAtOnce; ++tile) {
-      FragmentA weights;
-      load_matrices<false>(weights, shared_at(lane_index() % 16 * kWeightPitch + 2 * (done + 16 * tile) +
-                                              lane_index() / 16 * 16));
-      const uint32_t (&rows)[4] = words[tile];
-      UNROLL for (int odd = 0; odd < 2; ++odd) {
-        const uint32_t halves = odd ? 0x7632 : 0x5410;
-        HalfProduct::accumulate(
-            sums[odd], weights,
-            {__byte_perm(rows[0], rows[1], halves), __byte_perm(rows[2], rows[3], halves)});
-      }
-    }
-  }
-
-  Partial<4> results[2];
-  QueryRow rows[2];
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const int column = g + 8 * half;
-    rows[half] = queries.row(column);
-    softmax[half].sum =
-        length.refused ? NAN : sum_lanes<1, 4>(warp_sums[t][column] + warp_sums[t + 4][column]);
-    results[half] = {softmax[half],
-                     {sums[0][2 * half], sums[1][2 * half], sums[0][2 * half + 1], sums[1][2 * half + 1]}};
-  }
-  const int first = first_value + 4 * t;
-  const auto first_of = [&](int half) { return g + 8 * half < queries.columns ? first : attention.out.dim; };
-  if (follows) {
-    await_previous_kernel();
-    PlainBits<4> bits[2];
-    float log_sum_exps[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      bits[half].load(attention.out, rows[half].in(attention.out, first), first_of(half));
-      log_sum_exps[half] = *reinterpret_cast<const float*>(rows[half].in(params.earlier_log_sum_exp, 0));
-    }
-    UNROLL for (int half = 0; half < 2; ++half) {
-      Partial<4>& result = results[half];
-      const float level = fmaf(log_sum_exps[half], kLog2E, spared_bias(attention, sequence, rows[half]));
-      const float factor = result.softmax.raise_to(level), weight = result.softmax.weight(level);
-      Quad earlier;
-      bits[half].widen(earlier, attention.out.format);
-      result.softmax.sum += weight;
-      UNROLL for (int i = 0; i < 4; ++i) result.values[i] =
-          fmaf(result.values[i], factor, weight * earlier[i]);
-    }
-  }
-  UNROLL for (int half = 0; half < 2; ++half) {
-    write_output(attention, sequence, rows[half], rows[half].in(attention.out, first), first_of(half),
-                 results[half]);
-  }
+  if (is_exact) sums.write(entry, length.refused);
 }
 
 }  // namespace turbo_fattn
 
-const void* turbo_fattn_dot_means_kernel() { return reinterpret_cast<const void*>(turbo_fattn::dot_means); }
-const void* turbo_fattn_attend_exact_kernel() {
-  return reinterpret_cast<const void*>(turbo_fattn::attend_exact);
+const void* turbo_fattn_begin_attention_kernel() {
+  return reinterpret_cast<const void*>(turbo_fattn::begin_attention);
 }

@@ -49,23 +49,23 @@ typedef struct {
 } AddMeansParams;
 
 typedef struct {
-  /** Its K is the mean keys, or else its K and V are the exact rows. */
+  /** Its K and V are the exact rows. */
   AttentionParams attention;
+  RowTensor means;
   const CacheLength* length;
-  /** Of the result over the compressed keys, which is in the output. Absent if there are none. */
-  RowTensor earlier_log_sum_exp;
-  /** Bytes from one staged query to the next. */
-  int32_t query_pitch;
-  /** Where each warp has two floats for each column, in shared memory. */
-  int32_t warp_states;
+  /** The second index of a block counts these first, then the runs of V, and then shares of the means. */
+  Divisor exact_splits;
+  /** Runs of 128 values in a row of Q. */
+  Divisor key_runs;
+  /** Bytes from one staged query to the next, and byte offsets in shared memory. */
+  int32_t query_pitch, queries, peaks, weights, values;
 } CacheAttendParams;
 
 const void* turbo_fattn_compress_kernel(void);
 const void* turbo_fattn_keep_kernel(void);
 const void* turbo_fattn_truncate_kernel(void);
 const void* turbo_fattn_add_means_kernel(void);
-const void* turbo_fattn_dot_means_kernel(void);
-const void* turbo_fattn_attend_exact_kernel(void);
+const void* turbo_fattn_begin_attention_kernel(void);
 
 #ifdef __cplusplus
 }

@@ -41,6 +41,8 @@ DEVICE void allow_next_kernel() {
 // The L2 cache is coherent, so this is safe while an earlier kernel is still writing there.
 DEVICE void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+DEVICE void prefetch_to_l1(const char* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 DEVICE void sync_threads_on(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

@@ -131,7 +131,9 @@ fn spec_header() -> Result<String> {
         ("CacheWarps", kernels::CACHE_WARPS),
         ("CacheColumns", kernels::CACHE_COLUMNS),
         ("CompressBytes", kernels::COMPRESS_BYTES),
-        ("ExactWeightBytes", kernels::EXACT_WEIGHT_BYTES),
+        ("ChunkValueBytes", kernels::CHUNK_VALUE_BYTES),
+        ("ChunkWeightBytes", kernels::CHUNK_WEIGHT_BYTES),
+        ("MostJoinedEntries", kernels::MOST_JOINED_ENTRIES),
     ] {
         writeln!(text, "constexpr int k{name} = {value};")?;
     }

@@ -1,23 +1,30 @@
-//! Attention over a cache: score the mean keys, attend over the compressed rows, and join in the exact ones.
+//! Attention over a cache: its checks, its parts and its workspace.
 
 use super::KvCache;
 use crate::error::{Result, ensure};
-use crate::ops::{CacheLength, CheckedAttention, CheckedSequences, ExactAttention, Operands, View, chunks};
+use crate::ops::{CacheAttention, CacheLength, CheckedAttention, CheckedSequences, Operands, View, chunks};
 use crate::plan::WORKSPACE_ALIGNMENT;
 use crate::spec::cache::{FIRST_TOKENS, RUN_TOKENS};
-use crate::{Attention, Buffer, Format, Layout, Memory, Path, Plan, Settings, Tensor, TensorMut};
+use crate::spec::kernels::{CACHE_COLUMNS, MOST_JOINED_ENTRIES, PARTIAL_STATE_BYTES};
+use crate::spec::turbo::BLOCK;
+use crate::{Attention, Buffer, Format, Layout, Memory, MemoryMut, Path, Plan, Settings, Tensor, TensorMut};
 
-/// A call of up to this many queries keeps its partial results in this many bytes.
+/// A call of up to this many queries keeps its partial results in this many bytes for each 128 values of V, which
+/// is what a wave of the widest blocks leaves on a large GPU.
 const STEP_QUERIES: usize = 32;
-const STEP_PARTIAL_BYTES: usize = 4 << 20;
+const STEP_PARTIAL_BYTES: usize = 4608 << 10;
 /// The columns of a KV head whose scores with the mean keys always fit the cache's own workspace.
-const STEP_COLUMNS: usize = 32;
-/// A call whose scores with the mean keys would take more runs in parts.
-const MOST_SCORE_BYTES: usize = 32 << 20;
+const STEP_COLUMNS: usize = 64;
+/// The exact rows are split while that makes no more thread blocks than this.
+const MOST_EXACT_BLOCKS: usize = 160;
+/// A call whose scores with the mean keys and results over the exact rows would take more runs in parts.
+const MOST_TABLE_BYTES: usize = 32 << 20;
 
-pub(super) fn step_workspace_bytes(capacity: usize, heads: usize) -> usize {
-    // What is left over goes to alignment, to the log-sum-exps, and to a list of blocks.
-    STEP_PARTIAL_BYTES + (128 << 10) + capacity.div_ceil(RUN_TOKENS) * heads * STEP_COLUMNS * size_of::<f32>()
+pub(super) fn step_workspace_bytes([keys, values]: [Layout; 2]) -> usize {
+    const LIST_BYTES: usize = 64 << 10;
+    let scores = keys.tokens().div_ceil(RUN_TOKENS) * keys.heads() * STEP_COLUMNS * size_of::<f32>();
+    let joined = MOST_EXACT_BLOCKS * CACHE_COLUMNS * (BLOCK * size_of::<f32>() + PARTIAL_STATE_BYTES);
+    STEP_PARTIAL_BYTES * values.dim().div_ceil(BLOCK) + LIST_BYTES + scores + joined
 }
 
 #[derive(Debug)]
@@ -53,58 +60,54 @@ impl KvCache {
         if whole.q.layout.rows() == 0 {
             return Ok(());
         }
-        let Some(compressed) = self.compressed_call(&whole, length) else {
-            // SAFETY: the operands were admitted, and the rest is the cache's own.
-            return unsafe { self.stream.queue.attend_exact(&self.exact_call(whole, None)) };
-        };
-
-        let mut settings = self.options.settings.clone();
+        let [compressed, exact] = self.divide(&whole, length);
         let (queries, heads) = (whole.q.layout.tokens(), whole.k.layout.heads());
+        let mut settings = self.options.settings.clone();
+        if compressed.key_span().is_empty() {
+            // Some kernels refuse a call in which no query sees a key.
+            settings = Settings { path: None, mma_kernel: None, mma_layout: None, ..settings };
+        }
         if queries <= STEP_QUERIES {
-            settings.workspace_limit.get_or_insert(3 * STEP_PARTIAL_BYTES);
+            settings.workspace_limit.get_or_insert(3 * STEP_PARTIAL_BYTES * whole.value_runs());
         }
         let runs = self.store.means.as_ref().map_or(0, |_| compressed.keys.div_ceil(RUN_TOKENS));
+        let blocks = whole.columns().div_ceil(CACHE_COLUMNS) * heads * whole.value_runs();
+        let joined_words = (MOST_EXACT_BLOCKS / blocks).clamp(1, MOST_JOINED_ENTRIES) * whole.joined_words();
+
         // Heads are cut first, because each part of the queries expands its keys again.
-        let room = (MOST_SCORE_BYTES / size_of::<f32>() / (runs + 1) / whole.group()).max(1);
-        let (part_queries, part_heads) = (queries.min(room), (room / queries).clamp(1, heads));
+        let room = (MOST_TABLE_BYTES / size_of::<f32>() / (runs + joined_words) / whole.group()).max(1);
         let mut borrowed: Option<Buffer> = None;
-        for heads in chunks(0..heads, part_heads) {
-            for queries in chunks(0..queries, part_queries) {
-                let ranges = [0..1, queries, heads.clone()];
-                let mut part = compressed.part(ranges.clone());
-                let [_, queries, q_heads, _] = part.q.layout.shape;
-                let table = |width| Layout::packed(Format::F32, [1, queries, q_heads, width]);
-                let [log_sum_exp, scores] = [1, runs].map(table);
-                part.run_scores =
-                    (runs > 0).then(|| View::new("scores", Tensor::placeholder(scores))).transpose()?;
-                let plan = Plan::new(&part, self.stream.device().target()?, &settings)?;
+        for heads in chunks(0..heads, (room / queries).max(1)) {
+            for queries in chunks(0..queries, room) {
+                let [mut compressed, exact] =
+                    [compressed, exact].map(|call| call.part([0..1, queries.clone(), heads.clone()]));
+                let [joined, scores] = [joined_words, runs].map(|width| {
+                    Layout::packed(Format::F32, [1, queries.len(), exact.q.layout.heads(), width])
+                });
+                let place_tables = |call: &mut CheckedAttention, memory: Memory<'_>| -> Result<()> {
+                    call.joined = Some(View::new("workspace", Tensor::new(memory, joined))?);
+                    let scores = View::new("workspace", Tensor::new(memory.skip(joined.bytes()), scores))?;
+                    call.run_scores = (runs > 0).then_some(scores);
+                    Ok(())
+                };
+                place_tables(&mut compressed, MemoryMut::none().into())?;
+                let plan = Plan::new(&compressed, self.stream.device().target()?, &settings)?;
                 if settings.log {
-                    plan.log_once(&part);
+                    plan.log_once(&compressed);
                 }
 
-                let scores_start = plan.workspace_bytes().next_multiple_of(WORKSPACE_ALIGNMENT);
-                let bytes = scores_start + scores.bytes() + log_sum_exp.bytes();
+                let tables_start = plan.workspace_bytes().next_multiple_of(WORKSPACE_ALIGNMENT);
+                let bytes = tables_start + joined.bytes() + scores.bytes();
                 if bytes > borrowed.as_ref().unwrap_or(&self.workspace).len() {
                     borrowed = Some(Buffer::uninitialised(&self.stream, bytes)?);
                 }
                 let workspace = Memory::from(borrowed.as_ref().unwrap_or(&self.workspace));
-                let place =
-                    |start, layout| View::new("workspace", Tensor::new(workspace.skip(start), layout));
-                part.run_scores = (runs > 0).then(|| place(scores_start, scores)).transpose()?;
-                part.log_sum_exp = Some(place(scores_start + scores.bytes(), log_sum_exp)?);
-
-                let exact = self.exact_call(whole, part.log_sum_exp);
-                let exact = ExactAttention { call: exact.call.part(ranges), ..exact };
-                let queue = &self.stream.queue;
+                place_tables(&mut compressed, workspace.skip(tables_start))?;
+                let means = self.store.means.as_ref().filter(|_| runs > 0);
+                let means = means.map(|means| means.view().slice(1, &(0..runs)).slice(2, &heads));
+                let call = CacheAttention { compressed, exact, means, length: self.store.lengths.view() };
                 // SAFETY: Q and the output were admitted, the plan is this part's, and the rest is the cache's own.
-                unsafe {
-                    if let Some(means) = &self.store.means {
-                        let means = means.view().slice(1, &(0..runs)).slice(2, &heads);
-                        queue.dot_means(&part, &means, &exact.length)?;
-                    }
-                    queue.attend(&part, &plan, workspace.region.address)?;
-                    queue.attend_exact(&exact)?;
-                }
+                unsafe { self.stream.queue.attend_cache(&call, &plan, workspace.region.address)? };
             }
         }
         Ok(())
@@ -150,24 +153,17 @@ impl KvCache {
         Ok(whole)
     }
 
-    /// Nothing if no query can see a compressed key.
-    fn compressed_call(
-        &self,
-        whole: &CheckedAttention,
-        length: Option<CacheLength>,
-    ) -> Option<CheckedAttention> {
+    /// The calls over the compressed rows, and over the exact ones.
+    fn divide(&self, whole: &CheckedAttention, length: Option<CacheLength>) -> [CheckedAttention; 2] {
         let positions = length.map_or(FIRST_TOKENS..self.capacity, CacheLength::compressed);
         let [k, v] = self.store.compressed.each_ref().map(|rows| rows.view().slice(1, &(0..positions.len())));
-        let stored_end = self.store.lengths.view().slice(3, &(1..2));
-        let sequences =
-            whole.sequences.map(|sequences| CheckedSequences { stored_end: Some(stored_end), ..sequences });
-        let call = CheckedAttention { k, v, sequences, sinks: None, ..whole.with_keys(&positions) };
-        (!call.key_span().is_empty()).then_some(call)
-    }
-
-    fn exact_call(&self, whole: CheckedAttention, earlier_log_sum_exp: Option<View>) -> ExactAttention {
+        let stored_end = Some(self.store.lengths.view().slice(3, &(1..2)));
+        let sequences = whole.sequences.map(|sequences| CheckedSequences { stored_end, ..sequences });
+        let compressed = CheckedAttention { k, v, sequences, ..whole.with_keys(&positions) };
         let [k, v] = self.store.exact.each_ref().map(|rows| rows.view());
-        let call = CheckedAttention { k, v, rotate_query: false, unrotate_output: false, ..whole };
-        ExactAttention { call, length: self.store.lengths.view(), earlier_log_sum_exp }
+        [
+            compressed,
+            CheckedAttention { k, v, sinks: None, rotate_query: false, unrotate_output: false, ..*whole },
+        ]
     }
 }

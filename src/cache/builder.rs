@@ -51,7 +51,7 @@ impl KvCacheBuilder {
         Self { capacity: Some(tokens), ..self }
     }
 
-    /// The formats of older keys and values. The default is q8_0 and turbo4.
+    /// The formats of older keys and values. The default is q8_0 and turbo4. Neither can be f32.
     pub fn formats(self, keys: Format, values: Format) -> Self {
         Self { formats: [keys, values], ..self }
     }
@@ -121,6 +121,11 @@ impl KvCacheBuilder {
             Unsupported,
             "stream: a cache cannot be built during a capture"
         );
+        ensure!(
+            !self.formats.contains(&Format::F32),
+            Unsupported,
+            "formats: a cache rounds every value to f16, so use that in place of f32"
+        );
         let sides =
             [0, 1].map(|side| Layout::packed(self.formats[side], [1, capacity, heads, self.dims[side]]));
         let options = AttentionOptions {
@@ -142,7 +147,7 @@ impl KvCacheBuilder {
             encoder: Encoder::or_from_env(self.encoder)?,
             options,
             store: Store::new(stream, sides)?,
-            workspace: Buffer::zeroed(stream, attend::step_workspace_bytes(capacity, heads))?,
+            workspace: Buffer::zeroed(stream, attend::step_workspace_bytes(sides))?,
             length: Some(CacheLength::new(0, 0)),
         })
     }

@@ -12,11 +12,11 @@ use super::status::Status;
 use super::threads::for_each_task;
 use super::{CpuQueue, attention};
 use crate::backend::CacheQueue;
-use crate::ops::{CacheAppend, CacheLength, CacheSide, CheckedAttention, ExactAttention, View, exact_row};
+use crate::ops::{CacheAppend, CacheAttention, CacheLength, CacheSide, View, exact_row};
 use crate::spec::cache::{FIRST_TOKENS, RUN_TOKENS};
 use crate::spec::turbo::BLOCK;
 use crate::status::{NON_FINITE, SATURATED};
-use crate::{Encoder, Format, Result};
+use crate::{Encoder, Format, Plan, Result};
 
 const ENCODE_NANOSECONDS: usize = 500;
 
@@ -48,16 +48,10 @@ impl CacheQueue for CpuQueue {
         Ok(())
     }
 
-    unsafe fn dot_means(&self, call: &CheckedAttention, means: &View, _length: &View) -> Result<()> {
-        // SAFETY: the caller vouches for the operands.
-        unsafe { with_best_simd!(simd => attention::dot_means(simd, call, means)) };
-        Ok(())
-    }
-
-    unsafe fn attend_exact(&self, exact: &ExactAttention) -> Result<()> {
+    unsafe fn attend_cache(&self, call: &CacheAttention, plan: &Plan, workspace: usize) -> Result<()> {
         // SAFETY: the caller vouches for the operands.
         unsafe {
-            with_best_simd!(simd => attention::attend_exact(simd, exact, *stored_length(&exact.length)))
+            with_best_simd!(simd => attention::attend_cache(simd, call, *stored_length(&call.length), plan, workspace))
         };
         Ok(())
     }

@@ -61,9 +61,9 @@ impl Launcher<'_> {
         }
     }
 
-    /// Merges the workspace's entries, unless there is only one and the output has it already.
+    /// Merges the workspace's entries, unless the output has the only one already.
     unsafe fn merge(&self, part: &CheckedAttention, mut params: ffi::AttentionParams) -> Result<()> {
-        let mut rows = if params.entries > 1 { part.q.layout.rows() } else { 0 };
+        let mut rows = if params.entries > 1 || part.joined.is_some() { part.q.layout.rows() } else { 0 };
         if let Some(listing) = &self.pass.listing {
             rows = listing.merges * part.q.layout.heads();
             params.items = pointer(listing::addresses(listing, self.scratch)[1]);
@@ -124,6 +124,8 @@ pub(super) fn call_params(call: &CheckedAttention) -> ffi::AttentionParams {
         mask: optional_tensor(call.mask.as_ref()),
         log_sum_exp: optional_tensor(call.log_sum_exp.as_ref()),
         run_scores: optional_tensor(call.run_scores.as_ref()),
+        joined: optional_tensor(call.joined.as_ref()),
+        joined_entries: call.joined.map_or(0, |joined| joined.layout.dim() / call.joined_words()) as i32,
         sequences: sequence_tables(call),
         sinks: optional_pointer(call.sinks.as_ref()),
         value_runs: call.value_runs() as i32,

@@ -6,12 +6,14 @@ use super::kernels::{Kernel, Launch};
 use super::params::{divisor, optional_tensor, pointer, tensor};
 use super::write::{code_search, has_aligned_runs};
 use super::{ffi, queue::CudaQueue};
-use crate::Result;
-use crate::backend::CacheQueue;
-use crate::ops::{CacheAppend, CacheLength, CacheSide, CheckedAttention, ExactAttention, View};
+use crate::backend::{CacheQueue, Queue};
+use crate::ops::{CacheAppend, CacheAttention, CacheLength, CacheSide, CheckedAttention, View};
 use crate::spec::cache::{FIRST_TOKENS, RING_TOKENS, RUN_TOKENS};
-use crate::spec::kernels::{CACHE_COLUMNS, CACHE_WARPS, COMPRESS_BYTES, EXACT_WEIGHT_BYTES};
+use crate::spec::kernels::{
+    CACHE_COLUMNS, CACHE_WARPS, CHUNK_ROWS, CHUNK_VALUE_BYTES, CHUNK_WEIGHT_BYTES, COMPRESS_BYTES,
+};
 use crate::spec::turbo::BLOCK;
+use crate::{Plan, Result};
 
 const _: () = assert!(size_of::<ffi::CacheLength>() == size_of::<CacheLength>());
 
@@ -19,8 +21,7 @@ static COMPRESS: Kernel = Kernel::new(ffi::turbo_fattn_compress_kernel);
 static KEEP: Kernel = Kernel::new(ffi::turbo_fattn_keep_kernel);
 static TRUNCATE: Kernel = Kernel::new(ffi::turbo_fattn_truncate_kernel);
 static ADD_MEANS: Kernel = Kernel::new(ffi::turbo_fattn_add_means_kernel);
-static DOT_MEANS: Kernel = Kernel::new(ffi::turbo_fattn_dot_means_kernel);
-static ATTEND_EXACT: Kernel = Kernel::new(ffi::turbo_fattn_attend_exact_kernel);
+static BEGIN_ATTENTION: Kernel = Kernel::new(ffi::turbo_fattn_begin_attention_kernel).leaving_room();
 
 impl CudaQueue {
     /// # Safety
@@ -100,41 +101,37 @@ impl CacheQueue for CudaQueue {
         unsafe { self.launch(&ADD_MEANS, [rows.div_ceil(CACHE_WARPS), 1], 0, &params) }
     }
 
-    unsafe fn dot_means(&self, call: &CheckedAttention, means: &View, length: &View) -> Result<()> {
-        let (params, blocks, query_bytes) =
-            attend_params(&CheckedAttention { k: *means, ..*call }, length, None);
-        // Each block stages its queries, so runs are shared out only as far as that fills the GPU.
-        let shares = means.layout.tokens().div_ceil(8 * CACHE_WARPS);
-        let shares = shares.min((4 * self.gpu.multiprocessors).div_ceil(blocks));
-        // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
-        unsafe { self.launch(&DOT_MEANS, [blocks, shares], query_bytes, &params) }
+    unsafe fn attend_cache(&self, call: &CacheAttention, plan: &Plan, workspace: usize) -> Result<()> {
+        let CheckedAttention { run_scores, joined, .. } = call.compressed;
+        let (exact, columns) = (&call.exact, call.exact.columns());
+        let attention = call_params(&CheckedAttention { run_scores, joined, ..*exact });
+        let splits = attention.joined_entries as usize;
+        // Two f16 for each value. The padding puts neighbouring rows in different banks.
+        let key_runs = exact.q.layout.dim().div_ceil(BLOCK);
+        let (query_pitch, queries) = (4 * BLOCK * key_runs + 64, size_of::<f32>() * CACHE_COLUMNS * key_runs);
+        let peaks = queries + columns.min(CACHE_COLUMNS) * query_pitch;
+        let weights = peaks + size_of::<f32>() * CACHE_COLUMNS * CACHE_WARPS;
+        let values = weights + CHUNK_WEIGHT_BYTES;
+        let params = ffi::CacheAttendParams {
+            attention,
+            means: optional_tensor(call.means.as_ref()),
+            length: pointer(call.length.address()),
+            exact_splits: divisor(splits),
+            query_pitch: query_pitch as i32,
+            key_runs: divisor(key_runs),
+            queries: queries as i32,
+            peaks: peaks as i32,
+            weights: weights as i32,
+            values: values as i32,
+        };
+        // Each block stages its queries, so the means are shared out only as far as that fills the GPU.
+        let blocks = columns.div_ceil(CACHE_COLUMNS) * exact.k.layout.heads();
+        let chunks = call.means.map_or(0, |means| means.layout.tokens().div_ceil(CHUNK_ROWS));
+        let shares = splits * exact.value_runs() + chunks.min(self.gpu.multiprocessors.div_ceil(blocks));
+        // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses and the plan.
+        unsafe {
+            self.launch(&BEGIN_ATTENTION, [blocks, shares], values + CHUNK_VALUE_BYTES, &params)?;
+            self.attend(&call.compressed, plan, workspace)
+        }
     }
-
-    unsafe fn attend_exact(&self, exact: &ExactAttention) -> Result<()> {
-        let (mut params, blocks, query_bytes) =
-            attend_params(&exact.call, &exact.length, exact.earlier_log_sum_exp.as_ref());
-        params.warp_states = query_bytes.max(EXACT_WEIGHT_BYTES) as i32;
-        let shared_bytes = params.warp_states as usize + 2 * CACHE_WARPS * CACHE_COLUMNS * size_of::<f32>();
-        // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses.
-        unsafe { self.launch(&ATTEND_EXACT, [blocks, exact.call.value_runs()], shared_bytes, &params) }
-    }
-}
-
-/// Also returns the blocks that cover Q, and the shared memory that the queries of one take.
-fn attend_params(
-    call: &CheckedAttention,
-    length: &View,
-    earlier_log_sum_exp: Option<&View>,
-) -> (ffi::CacheAttendParams, usize, usize) {
-    // Two f16 for each value. The padding puts neighbouring rows in different banks.
-    let query_pitch = 4 * call.q.layout.dim().next_multiple_of(32) + 64;
-    let params = ffi::CacheAttendParams {
-        attention: call_params(call),
-        length: pointer(length.address()),
-        earlier_log_sum_exp: optional_tensor(earlier_log_sum_exp),
-        query_pitch: query_pitch as i32,
-        warp_states: 0,
-    };
-    let blocks = call.columns().div_ceil(CACHE_COLUMNS) * call.k.layout.heads();
-    (params, blocks, size_of::<f32>() * CACHE_COLUMNS + call.columns().min(CACHE_COLUMNS) * query_pitch)
 }

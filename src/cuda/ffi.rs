@@ -148,6 +148,9 @@ pub struct AttentionParams {
     pub unrotate_output: i32,
     #[doc = " If present, f32 scores in base 2 that each query adds to those of each run of keys."]
     pub run_scores: RowTensor,
+    #[doc = " If present, each query's partial results over other keys, not rotated, which the merge adds."]
+    pub joined: RowTensor,
+    pub joined_entries: i32,
 }
 impl Default for AttentionParams {
     fn default() -> Self {
@@ -689,15 +692,24 @@ impl Default for AddMeansParams {
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct CacheAttendParams {
-    #[doc = " Its K is the mean keys, or else its K and V are the exact rows."]
+    #[doc = " Its K and V are the exact rows."]
     pub attention: AttentionParams,
+    pub means: RowTensor,
     pub length: *const CacheLength,
-    #[doc = " Of the result over the compressed keys, which is in the output. Absent if there are none."]
-    pub earlier_log_sum_exp: RowTensor,
-    #[doc = " Bytes from one staged query to the next."]
+    #[doc = " The second index of a block counts these first, then the runs of V, and then shares of the means."]
+    pub exact_splits: Divisor,
+    #[doc = " Runs of 128 values in a row of Q."]
+    pub key_runs: Divisor,
+    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
     pub query_pitch: i32,
-    #[doc = " Where each warp has two floats for each column, in shared memory."]
-    pub warp_states: i32,
+    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
+    pub queries: i32,
+    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
+    pub peaks: i32,
+    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
+    pub weights: i32,
+    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
+    pub values: i32,
 }
 impl Default for CacheAttendParams {
     fn default() -> Self {
@@ -733,7 +745,12 @@ unsafe extern "C" {
         ordinal: *mut i32,
         managed: *mut i32,
     ) -> i32;
-    pub fn turbo_fattn_allow_shared_bytes(kernel: *const ::std::os::raw::c_void, bytes: i32) -> i32;
+    #[doc = " A kernel that `leaves_room` has its multiprocessor set up for blocks that need all the shared memory."]
+    pub fn turbo_fattn_allow_shared_bytes(
+        kernel: *const ::std::os::raw::c_void,
+        bytes: i32,
+        leaves_room: i32,
+    ) -> i32;
     pub fn turbo_fattn_launch(
         launch: *const Launch,
         params: *const ::std::os::raw::c_void,
@@ -794,6 +811,5 @@ unsafe extern "C" {
     pub fn turbo_fattn_keep_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_truncate_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_add_means_kernel() -> *const ::std::os::raw::c_void;
-    pub fn turbo_fattn_dot_means_kernel() -> *const ::std::os::raw::c_void;
-    pub fn turbo_fattn_attend_exact_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_begin_attention_kernel() -> *const ::std::os::raw::c_void;
 }

@@ -40,6 +40,7 @@ pub(super) struct Kernel {
     address: unsafe extern "C" fn() -> *const c_void,
     /// A bit for each GPU on which it has been allowed all the shared memory.
     prepared: AtomicU64,
+    leaves_room: bool,
 }
 
 pub(super) struct Launch {
@@ -52,7 +53,12 @@ pub(super) struct Launch {
 
 impl Kernel {
     pub const fn new(address: unsafe extern "C" fn() -> *const c_void) -> Self {
-        Self { address, prepared: AtomicU64::new(0) }
+        Self { address, prepared: AtomicU64::new(0), leaves_room: false }
+    }
+
+    /// For a small kernel beside which the next, with much shared memory, should be able to start.
+    pub const fn leaving_room(self) -> Self {
+        Self { leaves_room: true, ..self }
     }
 
     /// # Safety
@@ -64,7 +70,8 @@ impl Kernel {
         if launch.shared_bytes > 0 && self.prepared.load(Ordering::Acquire) & bit == 0 {
             let bytes = queue.gpu.shared_bytes_per_block as i32;
             // SAFETY: `kernel` is a kernel.
-            check(unsafe { ffi::turbo_fattn_allow_shared_bytes(kernel, bytes) }, "loading a kernel")?;
+            let code = unsafe { ffi::turbo_fattn_allow_shared_bytes(kernel, bytes, self.leaves_room.into()) };
+            check(code, "loading a kernel")?;
             self.prepared.fetch_or(bit, Ordering::Release);
         }
         let launch = ffi::Launch {

@@ -183,6 +183,7 @@ impl<'a> Attention<'a> {
             rotate_query: k.layout.format.is_turbo() && !self.query_rotated,
             unrotate_output: v.layout.format.is_turbo() && !self.output_rotated,
             run_scores: None,
+            joined: None,
         })
     }
 

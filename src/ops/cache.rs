@@ -92,11 +92,13 @@ impl CacheAppend {
     }
 }
 
-/// Attention over a cache's exact rows, which are the `k` and `v` of `call`. Positions are those in the cache.
+/// Attention over a cache, as two calls with the same Q and output.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct ExactAttention {
-    pub call: CheckedAttention,
+pub(crate) struct CacheAttention {
+    /// It has the sinks, and room for `joined` results and for the scores with the `means`.
+    pub compressed: CheckedAttention,
+    /// Its K and V are the exact rows, but its positions are those in the cache.
+    pub exact: CheckedAttention,
+    pub means: Option<View>,
     pub length: View,
-    /// That of a result over the compressed keys, which the kernels just before have put in the output.
-    pub earlier_log_sum_exp: Option<View>,
 }

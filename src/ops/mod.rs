@@ -14,7 +14,7 @@ mod shift;
 mod write;
 
 pub use attention::Attention;
-pub(crate) use cache::{CacheAppend, CacheLength, CacheSide, ExactAttention, exact_row};
+pub(crate) use cache::{CacheAppend, CacheAttention, CacheLength, CacheSide, exact_row};
 pub use copy::CopyPages;
 pub(crate) use copy::{CheckedCopy, RowCopy};
 pub(crate) use encoder::CodeSearch;

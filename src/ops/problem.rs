@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{CheckedSequences, View};
-use crate::spec::{cache::RUN_TOKENS, turbo::BLOCK};
+use crate::spec::{cache::RUN_TOKENS, kernels::PARTIAL_STATE_BYTES, turbo::BLOCK};
 
 /// An empty range has one chunk.
 pub(crate) fn chunks(range: Range<usize>, size: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
@@ -44,6 +44,8 @@ pub(crate) struct CheckedAttention {
     pub unrotate_output: bool,
     /// f32 `[1, queries, q heads, runs]`: the scores in base 2 with the mean keys that a cache has subtracted.
     pub run_scores: Option<View>,
+    /// f32 `[1, queries, q heads, ..]`: partial results over a cache's exact rows, which a GPU's merge adds.
+    pub joined: Option<View>,
 }
 
 impl CheckedAttention {
@@ -65,6 +67,11 @@ impl CheckedAttention {
     /// Runs of 128 values in a row of V.
     pub fn value_runs(&self) -> usize {
         self.v.layout.dim().div_ceil(BLOCK)
+    }
+
+    /// The f32 words of one joined partial result.
+    pub fn joined_words(&self) -> usize {
+        self.value_runs() * (BLOCK + PARTIAL_STATE_BYTES / size_of::<f32>())
     }
 
     /// Whether Q's tokens are shared out among the sequences.
@@ -106,6 +113,7 @@ impl CheckedAttention {
             sinks: self.sinks.map(|sinks| sinks.slice(3, &q_heads)),
             log_sum_exp: self.log_sum_exp.map(rows),
             run_scores: self.run_scores.map(rows),
+            joined: self.joined.map(rows),
             sequences: self.sequences.map(|sequences| sequences.part(&batch, &queries)),
             first_position: self.first_position + queries.start as i64,
             earlier_heads: self.earlier_heads + q_heads.start,

@@ -70,7 +70,7 @@ impl Cut {
         let partial_rows = request.room.partial_rows(partial_row_bytes(problem, needs.partial_format));
         // Query tokens of one KV head, times splits, whose partial results fit.
         let entries = partial_rows / slabs / problem.group();
-        if slabs * least_splits > 1 && problem.q.layout.rows() > 0 {
+        if (slabs * least_splits > 1 || problem.joined.is_some()) && problem.q.layout.rows() > 0 {
             let room = entries / least_splits;
             if room == 0 {
                 return request

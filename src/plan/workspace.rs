@@ -41,7 +41,8 @@ impl Room {
         let most_rows =
             allowance.partial_rows.min(partial_limit.saturating_sub(2 * ALIGNMENT) / allowance.row_bytes);
         let splits = problem.keys.div_ceil(LEAST_SPLIT_KEYS).min(allowance.splits).min(MAX_SPLITS);
-        let chosen_rows = if splits > 1 { (rows * splits).min(most_rows) } else { 0 };
+        let chosen_rows =
+            if splits > 1 || problem.joined.is_some() { (rows * splits.max(1)).min(most_rows) } else { 0 };
         let forced_rows = settings.splits.filter(|&splits| splits > 1).map_or(0, |splits| rows * splits);
         let result_bytes = chosen_rows.max(forced_rows) * allowance.row_bytes;
         let partial_bytes = match result_bytes {

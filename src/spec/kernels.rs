@@ -40,9 +40,12 @@ pub const CACHE_WARPS: usize = 8;
 pub const CACHE_COLUMNS: usize = 16;
 /// Shared memory of the kernel that compresses a run: its rows in f16, some encoded ones, and their mean.
 pub const COMPRESS_BYTES: usize = 2 * RUN_TOKENS * BLOCK + 4 * CACHE_WARPS * (4 * BLOCK + 16) + 4 * BLOCK;
-/// Shared memory for the f16 weights of the exact rows.
-pub const EXACT_WEIGHT_BYTES: usize =
-    CACHE_COLUMNS * (2 * (FIRST_TOKENS + RING_TOKENS).next_multiple_of(8 * CACHE_WARPS) + 16);
+/// Exact rows or mean keys that such a block takes at once, and the shared memory for their values and weights.
+pub const CHUNK_ROWS: usize = 8 * CACHE_WARPS;
+pub const CHUNK_VALUE_BYTES: usize = CHUNK_ROWS * (2 * BLOCK + 16);
+pub const CHUNK_WEIGHT_BYTES: usize = CACHE_COLUMNS * (2 * CHUNK_ROWS + 16);
+/// The most splits of the exact rows.
+pub const MOST_JOINED_ENTRIES: usize = (FIRST_TOKENS + RING_TOKENS).div_ceil(CHUNK_ROWS);
 
 /// What a narrow kernel is compiled for besides its formats: the things that change its registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -44,6 +44,13 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
   const FaultCheck<kTileKeys> faults(attention, work);
   if (guesses && work.settle(attention, kTileKeys)) schedule.count_turns();
   ring.start();
+  const bool has_run_scores = __builtin_expect(attention.run_scores.data != nullptr, false);
+  const auto load_run_score = [&](int index) {
+    return index < schedule.size() ? lane_run_score<kTiles>(attention, work, role, schedule[index].first_key)
+                                   : 0;
+  };
+  // A call with these has no mask tensor, so its schedule is final.
+  float run_score = has_run_scores ? load_run_score(0) : 0;
   const bool saw_hidden = schedule.summarise();
   stager.finish(QueryStore<Keys>{params});
   const float starting_sum = schedule.conclude(saw_hidden, faults, role.member == 0);
@@ -64,10 +71,6 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
     if (index % 32 == 0) masked_tiles = __ballot_sync(kAllLanes, schedule[index + lane_index()].needs_mask);
     const bool masked = masked_tiles & 1;
     const int ahead = index + params.lead;
-    float lane_run_score = 0;
-    if (__builtin_expect(attention.run_scores.data != nullptr, false)) {
-      lane_run_score = load_run_scores<kTiles>(attention, work, role, schedule[index].first_key);
-    }
     const int slot = ring.acquire(ahead < tiles, [&] { return schedule[ahead].first_key; });
 
     FragmentC scores[kTiles] = {};
@@ -78,7 +81,10 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
         scores[tile][i] = fmaf(scores[tile][i], queries.scales[tile][i % 2], survey.poison.of[i / 2]);
       }
     }
-    if (__builtin_expect(attention.run_scores.data != nullptr, false)) add_run_scores(scores, lane_run_score);
+    if (has_run_scores) {
+      add_run_scores(scores, run_score);
+      run_score = load_run_score(index + 1);
+    }
     if (__builtin_expect(attention.softcap != 0, false)) {
       UNROLL for (int tile = 0; tile < kTiles; ++tile) {
         UNROLL for (int i = 0; i < 4; ++i) scores[tile][i] = cap_score<false>(attention, scores[tile][i]);

@@ -171,10 +171,10 @@ struct Accumulator {
   }
 };
 
-// Lane i loads column i's, which holds only one register while the tile is scored.
+// Lane i loads column i's, so that loading a tile ahead takes only one register.
 template <int kTiles>
-DEVICE float load_run_scores(const AttentionParams& params, const BlockWork& work, const WarpRole& role,
-                             int first_key) {
+DEVICE float lane_run_score(const AttentionParams& params, const BlockWork& work, const WarpRole& role,
+                            int first_key) {
   int lane = lane_index();
   pin(lane);
   return run_score(params, role.column(work, lane % (8 * kTiles)).row(params), first_key);

@@ -1,4 +1,4 @@
-//! The steps before and after attention over a cache's compressed keys.
+//! Attention over a cache: score the mean keys, attend over the compressed rows, and join in the exact ones.
 
 use std::f32::consts::LOG2_E;
 
@@ -6,19 +6,51 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::products::{KEY_GROUP, score};
 use super::sequence::Sequence;
-use super::{MULTIPLY_ADDS_PER_NANOSECOND, Schedule, TILE_KEYS, task};
-use crate::Format;
+use super::{MULTIPLY_ADDS_PER_NANOSECOND, Schedule, TILE_KEYS, attend, task};
 use crate::cpu::decode::decode;
 use crate::cpu::memory::{Scratch, row, row_index, row_mut};
 use crate::cpu::simd::{LANES, Simd};
 use crate::cpu::threads::for_each_task;
 use crate::limits::MAX_KEY_DIM;
-use crate::ops::{CacheLength, CheckedAttention, ExactAttention, View};
+use crate::ops::{CacheAttention, CacheLength, CheckedAttention, View};
 use crate::spec::cache::RING_TOKENS;
+use crate::{Format, Plan};
 
 /// # Safety
-/// As for [`CacheQueue::dot_means`](crate::backend::CacheQueue::dot_means).
-pub unsafe fn dot_means<S: Simd>(simd: S, call: &CheckedAttention, means: &View) {
+/// As for [`CacheQueue::attend_cache`](crate::backend::CacheQueue::attend_cache), with the cache's `length`.
+pub unsafe fn attend_cache<S: Simd>(
+    simd: S,
+    call: &CacheAttention,
+    length: CacheLength,
+    plan: &Plan,
+    workspace: usize,
+) {
+    let (exact, log_sum_exp) = (&call.exact, call.compressed.joined.map(|room| room.slice(3, &(0..1))));
+    let multiply_adds =
+        exact.q.layout.rows() * RING_TOKENS * (exact.q.layout.dim() + exact.stored_value_dim());
+    let schedule = Schedule {
+        tile_columns: task::most_columns(exact),
+        most_splits: 1,
+        splits_are_fixed: true,
+        workspace,
+        tile_keys: 0,
+        nanoseconds: multiply_adds / MULTIPLY_ADDS_PER_NANOSECOND,
+    };
+    // SAFETY: the caller vouches for the operands, and the last sequence has only keys that the cache holds.
+    unsafe {
+        if let Some(means) = &call.means {
+            score_means(simd, &call.compressed, means);
+        }
+        attend(simd, &CheckedAttention { log_sum_exp, ..call.compressed }, plan, workspace);
+        schedule.attend(simd, &Sequence::new(exact, 0).of_exact_rows(length, log_sum_exp));
+    }
+}
+
+/// Fills the call's `run_scores`.
+///
+/// # Safety
+/// The operands must be admitted.
+unsafe fn score_means<S: Simd>(simd: S, call: &CheckedAttention, means: &View) {
     let (q, runs, table) =
         (&call.q, means.layout.tokens(), call.run_scores.as_ref().expect("it is the output"));
     let (rows, dim) = (q.layout.rows(), q.layout.dim());
@@ -46,21 +78,4 @@ pub unsafe fn dot_means<S: Simd>(simd: S, call: &CheckedAttention, means: &View)
             },
         );
     });
-}
-
-/// # Safety
-/// As for [`CacheQueue::attend_exact`](crate::backend::CacheQueue::attend_exact), with the cache's `length`.
-pub unsafe fn attend_exact<S: Simd>(simd: S, exact: &ExactAttention, length: CacheLength) {
-    let call = &exact.call;
-    let multiply_adds = call.q.layout.rows() * RING_TOKENS * (call.q.layout.dim() + call.stored_value_dim());
-    let schedule = Schedule {
-        tile_columns: task::most_columns(call),
-        most_splits: 1,
-        splits_are_fixed: true,
-        workspace: 0,
-        tile_keys: 0,
-        nanoseconds: multiply_adds / MULTIPLY_ADDS_PER_NANOSECOND,
-    };
-    // SAFETY: the caller vouches for the operands, and the sequence has only keys that the cache holds.
-    unsafe { schedule.attend(simd, &Sequence::new(call, 0).of_exact_rows(length, exact.earlier_log_sum_exp)) }
 }

@@ -18,7 +18,7 @@ use super::threads::for_each_task;
 use crate::Plan;
 use crate::ops::CheckedAttention;
 use crate::status::LENGTH_OUT_OF_RANGE;
-pub use cache::{attend_exact, dot_means};
+pub use cache::attend_cache;
 use output::{Partials, fail};
 use sequence::Sequence;
 use task::Task;

@@ -24,6 +24,7 @@ fn bad_descriptions(target: &Target) -> Outcome {
         (sized(2, 1024), Unsupported, "head size"),
         (sized(2, 128).value_dim(12), Unsupported, "head size"),
         (sized(2, 128).scale(f32::NAN), Invalid, "scale"),
+        (sized(2, 128).formats(F32, Turbo4), Unsupported, "f32"),
         (sized(2, 128).window(0), Invalid, "window"),
         (sized(2, 128).softcap(-1.0), Invalid, "softcap"),
     ] {

@@ -1,7 +1,7 @@
 //! Sequences of calls against the model.
 
 use fastrand::Rng;
-use turbo_fattn::Format::{Bf16, F16, F32, Q8_0, Turbo3, Turbo4};
+use turbo_fattn::Format::{self, Bf16, F16, F32, Q8_0, Turbo3, Turbo4};
 
 use super::model::{Model, case, expected_row, tokens_of};
 use crate::harness::{Case, DEVICES, GPU_PATHS, MMA, Outcome, PATHS, Placement, Suite, Target, UNFORCED};
@@ -19,8 +19,12 @@ pub fn register(suite: &mut Suite) {
     tests!(suite, GPU_PATHS, [barriers]);
 }
 
+fn without_f32(pairs: Vec<(Format, Format)>) -> Vec<(Format, Format)> {
+    pairs.into_iter().filter(|&(k, v)| k != F32 && v != F32).collect()
+}
+
 fn random_case(target: &Target, seed: u64) -> Case {
-    let (mut rng, pairs) = (Rng::with_seed(seed), target.sample_pairs());
+    let (mut rng, pairs) = (Rng::with_seed(seed), without_f32(target.sample_pairs()));
     let dims = [[128, 128], [64, 64], [256, 256], [96, 32], [192, 128], [576, 512]];
     let [key_dim, value_dim] = dims[seed as usize % dims.len()];
     let [q, out] = [0; 2].map(|_| [F32, F32, F16, Bf16][rng.usize(..4)]);
@@ -78,7 +82,7 @@ fn random_calls(target: &Target) -> Outcome {
 }
 
 fn each_format_pair(target: &Target) -> Outcome {
-    for pair in target.pairs() {
+    for pair in without_f32(target.pairs()) {
         let mut model = Model::new(target, Case { kv_heads: 1, ..case(pair, 430) })?;
         model.append(430)?;
         model.attend(3)?;

@@ -123,7 +123,11 @@ fn a_run_stores_its_mean_key(target: &Target) -> Outcome {
 }
 
 fn it_takes_a_tenth_more_than_its_blocks(target: &Target) -> Outcome {
-    for (format, dim) in Format::ALL.into_iter().flat_map(|format| [(format, 128), (format, 256)]) {
+    for (format, dim) in Format::ALL
+        .into_iter()
+        .filter(|&format| format != F32)
+        .flat_map(|format| [(format, 128), (format, 256)])
+    {
         let cache =
             KvCache::builder(2, dim).capacity(32_768).formats(format, format).build(&target.stream)?;
         let (bytes, blocks) = (cache.bytes(), 2 * Layout::packed(format, [1, 32_768, 2, dim]).bytes());
