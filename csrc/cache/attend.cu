@@ -39,6 +39,7 @@ class ExactSums {
     const int positions[2] = {position_in(first_row + 2 * t, length),
                               position_in(first_row + 2 * t + 1, length)};
     UNROLL for (int half = 0; half < 2; ++half) {
+      if (8 * half >= queries_.columns) break;
       const QueryRow row = queries_.row(g + 8 * half);
       float* pair = scores + 2 * half;
       if (__builtin_expect(attention.softcap != 0 || attention.slope_step != 0, false)) {
@@ -57,6 +58,7 @@ class ExactSums {
     __syncthreads();
 
     UNROLL for (int half = 0; half < 2; ++half) {
+      if (8 * half >= queries_.columns) break;
       const float4* eight = reinterpret_cast<const float4*>(peaks[g + 8 * half]);
       const float4 a = eight[0], b = eight[1];
       const float peak =
@@ -114,6 +116,7 @@ class ExactSums {
 DEVICE void store_run_scores(const AttentionParams& params, const QueryBlock& queries,
                              const FragmentC& scores, int first_run) {
   UNROLL for (int half = 0; half < 2; ++half) {
+    if (8 * half >= queries.columns) break;
     const int column = fragment_g() + 8 * half, run = first_run + 2 * fragment_t();
     float* pair = reinterpret_cast<float*>(queries.row(column).in(params.run_scores, 0)) + run;
     UNROLL for (int i = 0; i < 2; ++i) {
@@ -124,7 +127,7 @@ DEVICE void store_run_scores(const AttentionParams& params, const QueryBlock& qu
 
 // Few registers, so that the main kernel can set itself up beside it.
 __global__ void __maxnreg__(64) begin_attention(const __grid_constant__ CacheAttendParams params) {
-  allow_next_kernel();
+  if (!params.releases_late) allow_next_kernel();
   const AttentionParams& attention = params.attention;
   const QueryBlock queries(params);
   const int exact_blocks = attention.value_runs * params.exact_splits.value, warp_row = threadIdx.x / 32 * 8;
@@ -143,7 +146,13 @@ __global__ void __maxnreg__(64) begin_attention(const __grid_constant__ CacheAtt
   pin(query), pin(row), pin(values);
   if (64 * fragment_t() < attention.k.dim) prefetch(row + 128 * fragment_t());
   if (is_exact) prefetch(values);
+  // The first read of each line of the parameters is slow, so all are read here, to no other effect.
+  int touched = 0;
+  UNROLL for (int word = 0; word < int(sizeof params / 4); word += 16) touched ^=
+      reinterpret_cast<const int*>(&params)[word];
+  prefetch(reinterpret_cast<const char*>(params.length) + (touched & 4));
   await_previous_kernel();
+  allow_next_kernel();
 
   RowDots product;
   product.load(row, attention.k.dim);
