@@ -45,6 +45,30 @@
 // Path: the GPU's tensor cores.
 #define TFA_PATH_MMA 3
 
+// Reduction: the sum of the tokens' losses over the sum of their targets' class weights.
+#define TFA_REDUCTION_MEAN 0
+
+// Reduction: the sum of the tokens' losses.
+#define TFA_REDUCTION_SUM 1
+
+// Reduction: each token keeps its own loss.
+#define TFA_REDUCTION_NONE 2
+
+// Loss flag: `ignore_index` is given. Otherwise it is -100.
+#define TFA_LOSS_HAS_IGNORE_INDEX 1
+
+// Loss flag: `gradient_scale` is meant even if it is zero.
+#define TFA_LOSS_HAS_GRADIENT_SCALE 2
+
+// Loss flag: `upstream` has a value for each token. It needs TFA_REDUCTION_NONE.
+#define TFA_LOSS_UPSTREAM_PER_TOKEN 4
+
+// Loss flag: multiply each token's loss by its target's probability, which the gradients take as a constant.
+#define TFA_LOSS_SCALE_BY_PROBABILITY 8
+
+// Loss flag: sum a 16-bit `dw` wholly in f32 and round it once, which may cost a fourth matrix product.
+#define TFA_LOSS_ACCUMULATE_IN_F32 16
+
 // Device: the GPU that owns the tensors. A query without pointers is for the thread's current GPU.
 #define TFA_DEVICE_AUTO 0
 
@@ -97,7 +121,8 @@
 // Status word bit: a source row held a NaN or an infinity. Queries that see that row give NaN.
 #define TFA_NON_FINITE 2
 
-// Status word bit: a row index or a slot was past the cache's end. That row was not written.
+// Status word bit: a row index or a slot was past the cache's end. That row was not written. Or a target
+// was not a class, and its loss is NaN.
 #define TFA_ROW_OUT_OF_RANGE 4
 
 // Status word bit: a page number was outside the pool. Queries that see that page gave NaN, or it was not
@@ -291,6 +316,80 @@ typedef struct tfa_copy_pages_params {
   uint32_t *status_word;
 } tfa_copy_pages_params;
 
+// The cross entropy of x . w^T against the targets, and its gradients, without holding all the logits. Only the
+// outputs that are given are computed, and they are overwritten. On a GPU it needs cuBLAS when it runs.
+typedef struct tfa_cross_entropy_params {
+  // sizeof(tfa_cross_entropy_params).
+  size_t struct_size;
+  // A cudaStream_t of the device. Null is the legacy default stream.
+  void *stream;
+  // A TFA_DEVICE_ value.
+  int32_t device;
+  // TFA_LOSS_ flags.
+  uint32_t flags;
+  // A row for each token, such as [batch, tokens, 1, hidden], in f32, f16 or bf16.
+  struct tfa_tensor x;
+  // An evenly spaced row for each class, such as [1, classes, 1, hidden], in x's format.
+  struct tfa_tensor w;
+  // An int64_t for each token. One that is neither a class nor the ignore index gives a loss of NaN and no
+  // gradient, and sets TFA_ROW_OUT_OF_RANGE.
+  struct tfa_memory targets;
+  // Optional: [1, 1, 1, classes] in f32, f16 or bf16.
+  struct tfa_tensor bias;
+  // Optional: a float for each class.
+  struct tfa_memory class_weights;
+  // Optional: a float that multiplies the gradients, or one for each token.
+  struct tfa_memory upstream;
+  // Tokens with this target have no loss and no gradient. It needs TFA_LOSS_HAS_IGNORE_INDEX.
+  int64_t ignore_index;
+  // A TFA_REDUCTION_ value.
+  int32_t reduction;
+  // The share of each target, from 0 to 1, that is spread evenly over the classes.
+  float label_smoothing;
+  // Replaces each logit u by softcap * tanh(u / softcap). Zero means no cap.
+  float softcap;
+  // Adds this times the square of each token's log-sum-exp to its loss.
+  float z_loss;
+  // Multiplies the gradients. Zero means 1, unless TFA_LOSS_HAS_GRADIENT_SCALE is set.
+  float gradient_scale;
+  // Must be zero.
+  uint32_t reserved;
+  // One float, or one for each token with TFA_REDUCTION_NONE.
+  struct tfa_memory loss;
+  // Optional: x's shape in f32, f16 or bf16.
+  struct tfa_tensor dx;
+  // Optional: w's shape with evenly spaced rows, in w's format or f32.
+  struct tfa_tensor dw;
+  // Optional: [1, 1, 1, classes] in f32, f16 or bf16.
+  struct tfa_tensor db;
+  // Optional: an int64_t for each token: the first class with the largest logit, or -1 if it is ignored.
+  struct tfa_memory predictions;
+  // Optional: one float, the share of the tokens not ignored whose prediction is their target. With
+  // TFA_REDUCTION_NONE it is 1 or 0 for each token.
+  struct tfa_memory accuracy;
+  // Optional: a word beside the inputs, in which the call sets status word bits.
+  uint32_t *status_word;
+  // The most workspace that the plan may ask for. Zero means 512 MiB with gradients and 64 MiB without.
+  size_t workspace_limit;
+  // Scratch memory of the plan's size, aligned to 16 bytes. It may hold anything.
+  struct tfa_memory workspace;
+} tfa_cross_entropy_params;
+
+// How a cross-entropy call will run.
+typedef struct tfa_loss_plan {
+  // sizeof(tfa_loss_plan). The caller sets it.
+  size_t struct_size;
+  // The scratch memory that the call needs. It is never above the limit.
+  size_t workspace_bytes;
+  // The parts that the tokens are cut into.
+  int64_t chunks;
+  // The call's time, in matrix products the size of x . w^T. The least is one, and one more for each of dx and
+  // dw. If it is more, a higher limit would be faster.
+  int32_t products;
+  // The TFA_DEVICE_ value of the device that it is for.
+  int32_t device;
+} tfa_loss_plan;
+
 // Combines the results of attention over disjoint keys into attention over all of them. Give the sinks to
 // one part only.
 typedef struct tfa_merge_params {
@@ -415,6 +514,14 @@ int32_t tfa_attention(const struct tfa_attention_params *params);
 // Queues a page copy on the stream. It neither allocates device memory nor waits, and can be captured in a
 // graph.
 int32_t tfa_copy_pages(const struct tfa_copy_pages_params *params);
+
+// Says whether the device can serve the call, and how. Pointers may be null, and the stream and the workspace
+// are not looked at. An optional tfa_memory counts as given if its `bytes` is not zero.
+int32_t tfa_cross_entropy_plan(const struct tfa_cross_entropy_params *params, struct tfa_loss_plan *plan);
+
+// Queues the loss and its gradients on the stream. It neither allocates device memory nor waits, and can be
+// captured in a graph.
+int32_t tfa_cross_entropy(const struct tfa_cross_entropy_params *params);
 
 // Why this thread's last failed call failed, or "". It names the argument and the rule. The text is valid
 // until another call fails on this thread.

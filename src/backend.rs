@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use crate::ops::{CheckedAttention, CheckedCopy, CheckedMerge, CheckedShift, CheckedWrite, View};
-use crate::{Plan, Result};
+use crate::ops::{
+    CheckedAttention, CheckedCopy, CheckedCrossEntropy, CheckedMerge, CheckedShift, CheckedWrite, View,
+};
+use crate::{LossPlan, Plan, Result};
 
 /// An ordered queue of work on one device.
 ///
@@ -32,6 +34,14 @@ pub(crate) trait Queue: Send + Sync {
 
     /// `workspace` has `plan.workspace_bytes()` bytes, aligned to 16. Q has at least one row.
     unsafe fn attend(&self, problem: &CheckedAttention, plan: &Plan, workspace: usize) -> Result<()>;
+
+    /// `workspace` has `plan.workspace_bytes()` bytes, aligned to 16.
+    unsafe fn cross_entropy(
+        &self,
+        problem: &CheckedCrossEntropy,
+        plan: &LossPlan,
+        workspace: View,
+    ) -> Result<()>;
 
     /// The sources have at least one row.
     unsafe fn write(&self, problem: &CheckedWrite) -> Result<()>;

@@ -6,6 +6,7 @@
 
 mod attention;
 mod copy;
+mod cross_entropy;
 mod device;
 mod failure;
 mod indices;

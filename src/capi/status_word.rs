@@ -6,7 +6,8 @@ use crate::{MemoryMut, status};
 pub const TFA_SATURATED: u32 = 1;
 /// Status word bit: a source row held a NaN or an infinity. Queries that see that row give NaN.
 pub const TFA_NON_FINITE: u32 = 2;
-/// Status word bit: a row index or a slot was past the cache's end. That row was not written.
+/// Status word bit: a row index or a slot was past the cache's end. That row was not written. Or a target
+/// was not a class, and its loss is NaN.
 pub const TFA_ROW_OUT_OF_RANGE: u32 = 4;
 /// Status word bit: a page number was outside the pool. Queries that see that page gave NaN, or it was not
 /// copied.

@@ -2,6 +2,7 @@
 
 mod attention;
 mod copy;
+mod cross_entropy;
 mod decode;
 mod encode;
 mod math;
@@ -22,10 +23,12 @@ use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ptr::{copy_nonoverlapping, with_exposed_provenance, with_exposed_provenance_mut};
 use std::time::{Duration, Instant};
 
-use crate::Plan;
 use crate::backend::Queue;
 use crate::error::{Result, ensure, error};
-use crate::ops::{CheckedAttention, CheckedCopy, CheckedMerge, CheckedShift, CheckedWrite, View};
+use crate::ops::{
+    CheckedAttention, CheckedCopy, CheckedCrossEntropy, CheckedMerge, CheckedShift, CheckedWrite, View,
+};
+use crate::{LossPlan, Plan};
 use simd::with_best_simd;
 pub(crate) use threads::threads;
 
@@ -83,6 +86,16 @@ impl Queue for CpuQueue {
         // SAFETY: the caller vouches for the operands and the workspace.
         unsafe { with_best_simd!(simd => attention::attend(simd, problem, plan, workspace)) };
         Ok(())
+    }
+
+    unsafe fn cross_entropy(
+        &self,
+        problem: &CheckedCrossEntropy,
+        plan: &LossPlan,
+        workspace: View,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the operands and the workspace.
+        unsafe { with_best_simd!(simd => cross_entropy::cross_entropy(simd, problem, plan, workspace)) }
     }
 
     unsafe fn write(&self, problem: &CheckedWrite) -> Result<()> {

@@ -18,6 +18,10 @@ pub(crate) fn current_device() -> Result<usize> {
     absent()
 }
 
+pub(crate) fn require_cublas() -> Result<()> {
+    absent()
+}
+
 pub(crate) fn locate(_address: usize) -> Result<Option<Place>> {
     Ok(None)
 }

@@ -582,6 +582,146 @@ impl Default for Launch {
         }
     }
 }
+#[doc = " What the workspace holds for the whole call. cuBLAS reads the first three as factors."]
+#[repr(C)]
+#[repr(align(16))]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct LossTotals {
+    #[doc = " The largest `scale` of any token so far."]
+    pub common_scale: f32,
+    pub __bindgen_padding_0: [u8; 12usize],
+    pub zero: f32,
+    pub __bindgen_padding_1: [u8; 12usize],
+    pub one: f32,
+    #[doc = " 1 / Dw and 1 / Dn."]
+    pub per_weight: f32,
+    #[doc = " 1 / Dw and 1 / Dn."]
+    pub per_token: f32,
+    pub weight_sum: f32,
+    pub largest_weight: f32,
+    pub scored_tokens: i32,
+}
+#[doc = " What it holds for each token."]
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct TokenState {
+    #[doc = " A logit near the largest, and the sum of exp(logit - reference) over the classes but the target."]
+    pub reference: f32,
+    #[doc = " A logit near the largest, and the sum of exp(logit - reference) over the classes but the target."]
+    pub others: f32,
+    pub target_logit: f32,
+    pub weighted_logits: f32,
+    pub best_logit: f32,
+    pub best_class: i32,
+    pub loss: f32,
+    #[doc = " The token's row of G is `scale` times what is stored. That is `target_gradient` for the target, and for\n other classes (slope * exp(logit - reference) - offset * class weight) * the cap's derivative."]
+    pub scale: f32,
+    #[doc = " The token's row of G is `scale` times what is stored. That is `target_gradient` for the target, and for\n other classes (slope * exp(logit - reference) - offset * class weight) * the cap's derivative."]
+    pub slope: f32,
+    #[doc = " The token's row of G is `scale` times what is stored. That is `target_gradient` for the target, and for\n other classes (slope * exp(logit - reference) - offset * class weight) * the cap's derivative."]
+    pub offset: f32,
+    #[doc = " The token's row of G is `scale` times what is stored. That is `target_gradient` for the target, and for\n other classes (slope * exp(logit - reference) - offset * class weight) * the cap's derivative."]
+    pub target_gradient: f32,
+}
+#[doc = " What every kernel of a call is given. The vectors over classes are null, or f32 and padded to quads."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LossCall {
+    pub totals: *mut LossTotals,
+    pub states: *mut TokenState,
+    pub targets: *const i64,
+    pub bias: *const f32,
+    pub class_weights: *const f32,
+    pub upstream: *const f32,
+    pub loss: *mut f32,
+    pub accuracy: *mut f32,
+    pub predictions: *mut i64,
+    pub status: *mut u32,
+    pub ignore_index: i64,
+    pub tokens: i32,
+    pub classes: i32,
+    #[doc = " 1 if each token has its own upstream gradient, else 0."]
+    pub upstream_step: i32,
+    pub is_mean: i32,
+    pub is_reduced: i32,
+    pub scales_by_probability: i32,
+    pub smoothing: f32,
+    pub softcap: f32,
+    pub z_loss: f32,
+    pub gradient_scale: f32,
+}
+impl Default for LossCall {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " A row for each token from `first_token` on, with the classes from `first_class` on. Rows are aligned and\n padded to quads."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LossTileParams {
+    pub call: LossCall,
+    pub logits: RowTensor,
+    #[doc = " Rows of G, or of the exponentials that stand for it. Exponentials start with class 0."]
+    pub gradients: RowTensor,
+    pub column_sums: *mut f32,
+    pub first_token: i32,
+    pub tokens: i32,
+    pub first_class: i32,
+    #[doc = " Whether the column sums start from what they hold."]
+    pub accumulates: i32,
+}
+impl Default for LossTileParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " A tensor's rows from `first` on, counted over its batch entries, tokens and heads."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct RowRange {
+    pub tensor: RowTensor,
+    pub tokens: Divisor,
+    pub heads: Divisor,
+    pub first: i32,
+}
+impl Default for RowRange {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ScaleRowsParams {
+    #[doc = " Without a source, the destination gets zeros."]
+    pub source: RowRange,
+    #[doc = " Without a source, the destination gets zeros."]
+    pub destination: RowRange,
+    #[doc = " If not null, the first row's. Each row is multiplied by its `scale`."]
+    pub states: *const TokenState,
+    #[doc = " If not null, that is divided by `common_scale`."]
+    pub totals: *const LossTotals,
+}
+impl Default for ScaleRowsParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 unsafe extern "C" {
     pub fn turbo_fattn_merge_f32_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_merge_f16_kernel() -> *const ::std::os::raw::c_void;
@@ -661,4 +801,11 @@ unsafe extern "C" {
         stream: *mut ::std::os::raw::c_void,
     ) -> i32;
     pub fn turbo_fattn_graph_destroy(executable: *mut ::std::os::raw::c_void) -> i32;
+    pub fn turbo_fattn_count_targets_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_score_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_finish_tokens_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_reduce_loss_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_differentiate_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_sum_columns_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_scale_rows_kernel() -> *const ::std::os::raw::c_void;
 }

@@ -2,6 +2,8 @@
 
 mod attention;
 mod copy;
+mod cross_entropy;
+mod cublas;
 mod device;
 #[allow(non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks, reason = "bindgen writes it")]
 #[rustfmt::skip]
@@ -18,6 +20,7 @@ mod slab;
 mod wide;
 mod write;
 
+pub(crate) use cublas::require_cublas;
 pub(crate) use device::{current_device, gpu, locate};
 pub(crate) use graph::Graph;
 pub(crate) use queue::{borrow_stream, create_stream};

@@ -2,6 +2,7 @@
 
 mod attention;
 mod copy;
+mod cross_entropy;
 mod indices;
 mod merge;
 mod operands;
@@ -14,6 +15,8 @@ mod write;
 pub use attention::Attention;
 pub use copy::CopyPages;
 pub(crate) use copy::{CheckedCopy, RowCopy};
+pub(crate) use cross_entropy::CheckedCrossEntropy;
+pub use cross_entropy::{CrossEntropy, LossOutputs, Reduction, Upstream};
 pub(crate) use indices::Indices;
 pub use indices::RowIndices;
 pub(crate) use merge::CheckedMerge;

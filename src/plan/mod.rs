@@ -2,6 +2,7 @@
 //! device's facts and the settings, so it is tested without a GPU.
 
 mod cpu;
+mod cross_entropy;
 mod cut;
 mod gpu;
 mod listing;
@@ -14,6 +15,10 @@ mod vec;
 mod wide;
 mod workspace;
 
+pub use cross_entropy::LossPlan;
+pub(crate) use cross_entropy::{
+    LIBRARY_ALIGNMENT, Product, RowScale, RowsAt, Shared, Step, TOKEN_BYTES, TOTALS_BYTES, knob,
+};
 pub(crate) use gpu::{Gpu, Grid};
 pub(crate) use listing::Listing;
 pub(crate) use narrow::NarrowPlan;

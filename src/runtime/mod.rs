@@ -1,6 +1,7 @@
 //! Devices, streams and buffers, and the calls that hand a checked operator to a back end.
 
 mod buffer;
+mod cross_entropy;
 mod device;
 mod graph;
 mod operators;

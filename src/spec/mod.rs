@@ -34,7 +34,8 @@ pub mod status {
     pub const SATURATED: u32 = 1;
     /// A source row held a NaN or an infinity. It is stored as not finite, for the queries that see it.
     pub const NON_FINITE: u32 = 2;
-    /// A row index or a slot was past the cache's end. That row was not written.
+    /// A row index or a slot was past the cache's end. That row was not written. Or a target was not a class,
+    /// and its loss is NaN.
     pub const ROW_OUT_OF_RANGE: u32 = 4;
     /// A page number was outside the pool. Queries that see that page gave NaN, or it was not copied.
     pub const PAGE_OUT_OF_RANGE: u32 = 8;

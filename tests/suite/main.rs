@@ -25,6 +25,7 @@ mod bad_writes;
 mod barriers;
 mod codec;
 mod copy;
+mod cross_entropy;
 mod data;
 mod hard_cases;
 mod instances;
@@ -50,7 +51,12 @@ use std::process::ExitCode;
 use harness::Suite;
 
 fn main() -> ExitCode {
-    if let Some(code) = harness::child::serve(&[streams::FIRST_CALL, settings::FROM_ENVIRONMENT]) {
+    if let Some(code) = harness::child::serve(&[
+        streams::FIRST_CALL,
+        settings::FROM_ENVIRONMENT,
+        cross_entropy::FIRST_CALL,
+        cross_entropy::WITHOUT_CUBLAS,
+    ]) {
         return code;
     }
     let mut suite = Suite::default();
@@ -60,6 +66,7 @@ fn main() -> ExitCode {
         data::register,
         streams::register,
         settings::register,
+        cross_entropy::register,
         instances::register,
         prefill::register,
         sequences::register,

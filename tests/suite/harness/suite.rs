@@ -34,6 +34,8 @@ pub enum Need {
     Nothing,
     Data,
     SecondGpu,
+    /// On a GPU, cuBLAS.
+    Cublas,
 }
 
 /// Registers functions under the name of their module and their own.
@@ -73,12 +75,17 @@ impl Suite {
         let gpu_required =
             env::var("TURBO_FATTN_REQUIRE_GPU").is_ok_and(|text| !["", "0"].contains(&text.trim()));
         let unmet = match need {
-            Need::Nothing => false,
+            Need::Nothing | Need::Cublas => false,
             Need::Data => data_folder().is_none(),
             Need::SecondGpu => is_absent(1),
         };
+        let lacks_cublas = || {
+            let refusal = || crate::cross_entropy::refusal(Device::Cuda(0));
+            matches!(need, Need::Cublas)
+                && refusal().is_some_and(|error| error.to_string().contains("needs cuBLAS"))
+        };
         for &(prefix, path, kernel) in places {
-            let ignored = unmet || (path != Path::Cpu && !gpu_required && is_absent(0));
+            let ignored = unmet || (path != Path::Cpu && !gpu_required && (is_absent(0) || lacks_cublas()));
             let run = move || Ok(Target::new(path)?.forcing(kernel).conclude(test)?);
             self.trials
                 .push(Trial::test(format!("{prefix}::{topic}::{name}"), run).with_ignored_flag(ignored));
