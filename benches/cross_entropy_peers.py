@@ -203,7 +203,9 @@ def pytorch_in_f64(inputs: Inputs) -> Results:
 
 
 def errors(actual: Results, expected: Results) -> dict[str, float]:
-    return {name: float((value - expected[name]).norm() / expected[name].norm()) for name, value in actual.items()}
+    return {
+        name: float((value - expected[name]).norm() / expected[name].norm()) for name, value in actual.items()
+    }
 
 
 def compare_values(ours: Ours) -> bool:
@@ -239,7 +241,10 @@ def compare_values(ours: Ours) -> bool:
         )
         passed &= is_within
         if index < 2:
-            found |= {"pytorch": errors(pytorch(inputs), expected), "liger 8": errors(liger(inputs, 8), expected)}
+            found |= {
+                "pytorch": errors(pytorch(inputs), expected),
+                "liger 8": errors(liger(inputs, 8), expected),
+            }
         for who, outputs in found.items():
             listed = " ".join(f"{output} {error:.1e}" for output, error in outputs.items())
             verdict = f"\t{plan}: {'ok' if is_within else 'FAILED'}" if who == "ours" else ""
@@ -273,7 +278,9 @@ def race(works: dict[str, Work], rounds: int) -> dict[str, tuple[float, float]]:
     return {name: (statistics.median(turn[name] for turn in times), peaks[name]) for name in calls}
 
 
-def time_shape(ours: Ours, case: Case, liger_settings: list[int], rounds: int) -> dict[str, tuple[float, float]]:
+def time_shape(
+    ours: Ours, case: Case, liger_settings: list[int], rounds: int
+) -> dict[str, tuple[float, float]]:
     """Prints a row. Memory is what a call holds at its peak beyond the gradients."""
     inputs = Inputs(case)
     trainers: dict[str, Work] = {"ours": partial(ours, inputs), "pytorch": partial(pytorch, inputs)}
@@ -288,7 +295,9 @@ def time_shape(ours: Ours, case: Case, liger_settings: list[int], rounds: int) -
         for name, (time, peak) in race(trainers | scorers, rounds).items()
     }
     cells = [
-        "{} {:.2f} ms {:.0f} MiB".format(name, *measured[name]) if name in measured else f"{name} out of memory"
+        "{} {:.2f} ms {:.0f} MiB".format(name, *measured[name])
+        if name in measured
+        else f"{name} out of memory"
         for name in trainers | scorers
     ]
     print(f"{case.tokens} x {case.classes}", *cells, sep="\t", flush=True)
@@ -301,7 +310,10 @@ def check_speed(ours: Ours) -> None:
         (time, extra), (loss_time, loss_extra) = measured["ours"], measured["loss alone"]
         lead = min(measured[peer][0] for peer in ("pytorch", "liger 1", "liger 8")) / time
         share = measured["product"][0] / loss_time
-        verdicts = ["met" if holds else "MISSED" for holds in (lead >= 1 and extra <= 512, share >= 0.85 and loss_extra <= 64)]
+        verdicts = [
+            "met" if holds else "MISSED"
+            for holds in (lead >= 1 and extra <= 512, share >= 0.85 and loss_extra <= 64)
+        ]
         print(f"  with gradients: {lead:.3f} of the fastest peer's speed, for 1 in 512 MiB: {verdicts[0]}")
         print(f"  loss alone: {share:.3f} of the product's speed, for 0.85 in 64 MiB: {verdicts[1]}")
 

@@ -7,7 +7,8 @@ namespace turbo_fattn {
 // A block takes one token, and writes its row of G over its logits.
 __global__ void differentiate(const __grid_constant__ LossTileParams params) {
   const LossCall& call = params.call;
-  const int token = params.first_token + blockIdx.x, end = params.logits.dim, format = params.gradients.format;
+  const int token = params.first_token + blockIdx.x, end = params.logits.dim,
+            format = params.gradients.format;
   char* const row = row_at(params.gradients, 0, blockIdx.x, 0);
   await_previous_kernel();
   allow_next_kernel();
@@ -80,4 +81,6 @@ __global__ void sum_columns(const __grid_constant__ LossTileParams params) {
 const void* turbo_fattn_differentiate_kernel() {
   return reinterpret_cast<const void*>(turbo_fattn::differentiate);
 }
-const void* turbo_fattn_sum_columns_kernel() { return reinterpret_cast<const void*>(turbo_fattn::sum_columns); }
+const void* turbo_fattn_sum_columns_kernel() {
+  return reinterpret_cast<const void*>(turbo_fattn::sum_columns);
+}

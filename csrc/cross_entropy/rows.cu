@@ -1,4 +1,5 @@
-// Copies rows between plain formats and any strides, each times its token's scale. A row has `gridDim.y` blocks.
+// Copies rows between plain formats and any strides, each times its token's scale. A row has `gridDim.y`
+// blocks.
 #include "cross_entropy/params.h"
 #include "kv/plain.cuh"
 #include "ptx/async.cuh"

@@ -1,5 +1,5 @@
-// Adds a tile of logits to each token's running softmax, and may keep their exponentials in bf16. A block takes
-// one token.
+// Adds a tile of logits to each token's running softmax, and may keep their exponentials in bf16. A block
+// takes one token.
 #include <cfloat>
 
 #include "cross_entropy/block.cuh"
@@ -38,7 +38,8 @@ struct BestClass {
 
 __global__ void score(const __grid_constant__ LossTileParams params) {
   const LossCall& call = params.call;
-  const int token = params.first_token + blockIdx.x, first_class = params.first_class, end = params.logits.dim;
+  const int token = params.first_token + blockIdx.x, first_class = params.first_class,
+            end = params.logits.dim;
   const bool is_first = first_class == 0, predicts = call.predictions || call.accuracy;
   const bool smooths = call.smoothing != 0;
   char* const kept = params.gradients.data ? row_at(params.gradients, 0, blockIdx.x, 0) : nullptr;
@@ -64,9 +65,8 @@ __global__ void score(const __grid_constant__ LossTileParams params) {
     segment.add_bias_and_cap(params);
 
     float largest = -INFINITY;
-    segment.for_each_quad(end, [&](Quad& logits, int) {
-      UNROLL for (float logit : logits) largest = fmaxf(largest, logit);
-    });
+    segment.for_each_quad(
+        end, [&](Quad& logits, int) { UNROLL for (float logit : logits) largest = fmaxf(largest, logit); });
     if (__syncthreads_or(largest - reference > kHeadroom)) {
       largest = max_block(largest);
       const float factor = exp_above(reference, largest);

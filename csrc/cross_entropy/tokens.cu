@@ -38,7 +38,8 @@ __global__ void count_targets(const __grid_constant__ LossCall call) {
   scored = sum_block(scored);
   if (threadIdx.x != 0) return;
   const auto share = [&](double total) -> float { return !call.is_mean ? 1 : total == 0 ? 0 : 1 / total; };
-  *call.totals = {FLT_MIN, 0, 1, share(target_weights), share(scored), float(weight_sum), largest_weight, scored};
+  *call.totals = {FLT_MIN,        0,     1, share(target_weights), share(scored), float(weight_sum),
+                  largest_weight, scored};
 }
 
 // A power of two that brings `bound` to between 2^14 and 2^15, so that f16 loses nothing that matters.
@@ -72,7 +73,8 @@ DEVICE void finish_token(TokenState& state, const LossTileParams& params, int to
     const float divisor = fabsf(pull) < 1e-10f * fabsf(hard) ? 1e-10f * hard : pull;
     state.scale = factor * divisor / total;
     char* row = row_at(params.gradients, 0, token - params.first_token, 0);
-    store_halfword(row + 2 * int64_t{target}, to_bfloat_pair(divisor == 0 ? 0 : of_target / divisor * total, 0));
+    store_halfword(row + 2 * int64_t{target},
+                   to_bfloat_pair(divisor == 0 ? 0 : of_target / divisor * total, 0));
   } else {
     const float of_others = fabsf(pull) * fmaxf(miss, 0x1p-60f) + fabsf(soft) * totals.largest_weight;
     state.scale = scale_for(fabsf(factor) * fmaxf(fabsf(of_target), of_others));
@@ -137,4 +139,6 @@ const void* turbo_fattn_count_targets_kernel() {
 const void* turbo_fattn_finish_tokens_kernel() {
   return reinterpret_cast<const void*>(turbo_fattn::finish_tokens);
 }
-const void* turbo_fattn_reduce_loss_kernel() { return reinterpret_cast<const void*>(turbo_fattn::reduce_loss); }
+const void* turbo_fattn_reduce_loss_kernel() {
+  return reinterpret_cast<const void*>(turbo_fattn::reduce_loss);
+}

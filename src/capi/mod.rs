@@ -8,6 +8,8 @@ mod attention;
 mod copy;
 mod cross_entropy;
 mod device;
+#[cfg(all(test, feature = "cuda"))]
+mod device_tests;
 mod failure;
 mod indices;
 mod merge;

@@ -5,12 +5,15 @@ mod copy;
 mod cross_entropy;
 mod cublas;
 mod device;
+#[cfg(not(test))]
 #[allow(non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks, reason = "bindgen writes it")]
 #[rustfmt::skip]
 mod ffi;
 mod graph;
 mod kernels;
 mod listing;
+#[cfg(test)]
+pub(crate) mod made_up;
 mod merge;
 mod narrow;
 mod params;
@@ -26,6 +29,9 @@ pub(crate) use graph::Graph;
 pub(crate) use queue::{borrow_stream, create_stream};
 
 use std::ffi::CStr;
+
+#[cfg(test)]
+use made_up as ffi;
 
 use crate::{Error, ErrorKind, Result};
 

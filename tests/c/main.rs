@@ -30,6 +30,11 @@ fn serving_operators_give_the_right_values() {
 }
 
 #[test]
+fn cross_entropy_gives_the_right_values() {
+    passes_in_both_languages("cross_entropy");
+}
+
+#[test]
 fn bad_input_is_refused() {
     passes_in_both_languages("errors");
 }

@@ -1,6 +1,7 @@
 //! The fused linear cross entropy.
 
 mod bad_input;
+mod barriers;
 mod hard_cases;
 mod options;
 mod problem;
@@ -15,7 +16,9 @@ use turbo_fattn::{CrossEntropy, Device, Format, Layout, LossOutputs, MemoryMut, 
 use crate::harness::Suite;
 
 pub fn register(suite: &mut Suite) {
-    for register in [hard_cases::register, options::register, streams::register, bad_input::register] {
+    for register in
+        [hard_cases::register, options::register, streams::register, barriers::register, bad_input::register]
+    {
         register(suite);
     }
 }

@@ -16,15 +16,7 @@ pub fn register(suite: &mut Suite) {
         suite,
         DEVICES,
         Need::Cublas,
-        [
-            each_option,
-            all_options,
-            subsets_of_gradients,
-            other_formats_of_gradients,
-            odd_sizes,
-            strides,
-            each_kernel
-        ]
+        [each_option, all_options, subsets_of_gradients, other_formats_of_gradients, odd_sizes, strides,]
     );
     tests!(suite, HOST, [reference_gradients_are_the_slopes_of_its_loss]);
 }
@@ -146,22 +138,6 @@ fn strides(target: &Target) -> Outcome {
             check(target, &Problem::new(Case { gradients: [None; 3], ..case }));
         }
     }
-    Ok(())
-}
-
-/// Few enough launches for racecheck. Rows are longer than a block holds, and their largest logit keeps rising.
-fn each_kernel(target: &Target) -> Outcome {
-    for format in formats(target).into_iter().take(2) {
-        let case = Case {
-            smoothing: 0.0,
-            softcap: 0.0,
-            ..Case::new(format).with_every_option().sized(5, 17_001, 8)
-        };
-        let mut problem = Problem::new(case);
-        problem.set_bias(|class| (class / 6000 * 30) as f32);
-        check(target, &problem);
-    }
-    check(target, &Problem::new(Case::new(F32).with_every_option().sized(5, 130, 8)));
     Ok(())
 }
 
