@@ -6,6 +6,7 @@ Ours is called through the C API, on PyTorch's tensors and stream. `values` fail
 """
 
 import argparse
+import contextlib
 import ctypes
 import statistics
 import sys
@@ -27,7 +28,7 @@ REDUCTIONS = {"mean": 0, "sum": 1, "none": 2}
 UPSTREAM_PER_TOKEN, SCALE_BY_PROBABILITY, ACCUMULATE_IN_F32 = 4, 8, 16
 # Relative L2 errors of the loss and of a gradient.
 LIMITS = {torch.float32: (1e-5, 1e-4), torch.float16: (1e-3, 2e-3), torch.bfloat16: (1e-3, 1e-2)}
-BURST_MS = 150.0
+TURN_MS = 100.0
 
 Results = dict[str, torch.Tensor]
 Work = Callable[[], object]
@@ -263,19 +264,19 @@ def milliseconds(work: Work, calls: int) -> float:
 
 
 def race(works: dict[str, Work], rounds: int) -> dict[str, tuple[float, float]]:
-    """Each one's median time and peak MiB. They take turns in bursts, so that all meet the same power limit."""
-    calls, peaks = {}, {}
+    """Each one's median time and peak MiB. They take turns, so that all meet the same power limit."""
+    peaks = {}
     for name, work in works.items():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        try:
+        with contextlib.suppress(torch.OutOfMemoryError):
             work()
-        except torch.OutOfMemoryError:
-            continue
-        peaks[name] = (torch.cuda.max_memory_allocated() - before) / MIB
-        calls[name] = max(1, round(BURST_MS / milliseconds(work, 1)))
-    times = [{name: milliseconds(works[name], calls[name]) for name in calls} for _ in range(rounds)]
-    return {name: (statistics.median(turn[name] for turn in times), peaks[name]) for name in calls}
+            peaks[name] = (torch.cuda.max_memory_allocated() - before) / MIB
+    times: dict[str, list[float]] = {name: [] for name in peaks}
+    for _ in range(rounds):
+        for name, earlier in times.items():
+            earlier.append(milliseconds(works[name], max(1, round(TURN_MS / earlier[-1])) if earlier else 1))
+    return {name: (statistics.median(times[name]), peaks[name]) for name in peaks}
 
 
 def time_shape(
@@ -321,7 +322,7 @@ def check_speed(ours: Ours) -> None:
 def sweep(ours: Ours) -> None:
     for classes in (32_000, CLASSES, 262_144):
         for tokens in (1024, 4096, 16_384, 65_536):
-            time_shape(ours, Case(tokens, classes), [8], rounds=3)
+            time_shape(ours, Case(tokens, classes), [8], rounds=3 if tokens < 65_536 else 1)
             torch.cuda.empty_cache()
 
 

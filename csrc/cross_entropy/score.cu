@@ -1,4 +1,4 @@
-// Adds a tile of logits to each token's running softmax, and may keep their exponentials in bf16. A block
+// Adds a tile of logits to each token's running softmax, and may overwrite them with bf16 exponentials. A block
 // takes one token.
 #include <cfloat>
 
@@ -36,7 +36,7 @@ struct BestClass {
   }
 };
 
-__global__ void score(const __grid_constant__ LossTileParams params) {
+__global__ void __launch_bounds__(512, 2) score(const __grid_constant__ LossTileParams params) {
   const LossCall& call = params.call;
   const int token = params.first_token + blockIdx.x, first_class = params.first_class,
             end = params.logits.dim;
@@ -67,6 +67,7 @@ __global__ void score(const __grid_constant__ LossTileParams params) {
     float largest = -INFINITY;
     segment.for_each_quad(
         end, [&](Quad& logits, int) { UNROLL for (float logit : logits) largest = fmaxf(largest, logit); });
+    // This barrier also lets exponentials land on logits that other threads have loaded.
     if (__syncthreads_or(largest - reference > kHeadroom)) {
       largest = max_block(largest);
       const float factor = exp_above(reference, largest);

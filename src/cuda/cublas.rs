@@ -238,7 +238,7 @@ impl<'a> Products<'a> {
     pub unsafe fn multiply(&self, product: &Product, totals: usize) -> Result<()> {
         let (library, Product { a, b, out, accumulates, .. }) = (self.library, product);
         let on_host = [1f32, f32::from(*accumulates)];
-        let dev = product.has_common_scale && crate::plan::knob("CE_HOST").is_none();
+        let dev = product.has_common_scale;
         let [alpha, beta]: [Raw; 2] = if dev {
             use std::mem::offset_of;
             let beta = if *accumulates {

@@ -332,6 +332,10 @@ impl CheckedCrossEntropy {
         as_matrix(self.x)
     }
 
+    pub fn dx_matrix(&self) -> Option<View> {
+        self.dx.and_then(as_matrix)
+    }
+
     pub fn has_gradients(&self) -> bool {
         self.dx.or(self.dw).or(self.db).is_some()
     }

@@ -5,6 +5,7 @@
 //! logits again and finishes one tile of dW at a time.
 
 mod steps;
+mod sweep;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,7 @@ use super::{Target, WORKSPACE_ALIGNMENT};
 use crate::Format;
 use crate::error::{Result, ensure};
 use crate::ops::CheckedCrossEntropy;
+use sweep::{Kept, Sweep, Sweeps, matrix_bytes};
 
 const MIB: usize = 1 << 20;
 /// Room for what a back end keeps for the whole call, and for each token.
@@ -23,46 +25,9 @@ pub(crate) const TOTALS_BYTES: usize = WORKSPACE_ALIGNMENT;
 pub(crate) const TOKEN_BYTES: usize = 44;
 /// cuBLAS wants its workspace aligned to this.
 pub(crate) const LIBRARY_ALIGNMENT: usize = 256;
-/// Tiles start at a multiple of this many classes, and rows in the workspace are padded to one.
-const STEP: usize = 64;
-/// The rows of one of cuBLAS's tiles.
-const PRODUCT_ROWS: usize = 128;
-/// With fewer tokens in a chunk, reading W for each costs more than computing the logits again.
-const LEAST_KEPT_TOKENS: usize = 256;
-/// Each rounding of a bf16 sum adds an error of about 0.0017, and at worst twice that.
-const MOST_ROUNDINGS: usize = 8;
 
 pub(crate) fn knob(name: &str) -> Option<usize> {
     std::env::var(name).ok()?.parse().ok()
-}
-
-/// What the token sweep keeps of a chunk until its softmax is known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kept {
-    Nothing,
-    /// In f32. They are then overwritten by G.
-    Logits,
-    /// In bf16. Without smoothing they are G but for a factor for each token, which X and dX can carry.
-    Exponentials,
-}
-
-/// One sweep's tile of logits, and the sizes of its regions in the workspace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Sweep {
-    tokens: usize,
-    classes: usize,
-    kept_bytes: usize,
-    logit_bytes: usize,
-    /// Rows of X that were gathered or scaled.
-    staged_bytes: usize,
-    /// f32 rows of dX or dW.
-    sum_bytes: usize,
-}
-
-impl Sweep {
-    fn bytes(&self) -> usize {
-        self.kept_bytes + self.logit_bytes + self.staged_bytes + self.sum_bytes
-    }
 }
 
 /// How a [`CrossEntropy`](crate::CrossEntropy) call will run.
@@ -70,7 +35,6 @@ impl Sweep {
 pub struct LossPlan {
     /// Of G, and of the rows of X that it is multiplied with.
     format: Format,
-    kept: Kept,
     token_sweep: Sweep,
     class_sweep: Option<Sweep>,
     library_bytes: usize,
@@ -79,123 +43,36 @@ pub struct LossPlan {
     workspace_bytes: usize,
 }
 
-fn padded(values: usize) -> usize {
-    values.next_multiple_of(STEP)
-}
-
-fn matrix_bytes(format: Format, rows: usize, columns: usize) -> usize {
-    rows * format.row_bytes(padded(columns))
-}
-
-/// The size of the fewest equal parts of at most `most`, in whole steps where those fit.
-fn even_part(total: usize, most: usize, step: usize) -> usize {
-    let most = if most >= total || most < step { most } else { most / step * step };
-    total.div_ceil(total.div_ceil(most)).next_multiple_of(step).min(most).min(total)
-}
-
-/// The largest count up to `most` that fits, or else 1.
-fn largest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
-    let bits = (0..=most.ilog2()).rev();
-    bits.fold(0, |count, bit| {
-        Some(count | 1 << bit).filter(|&more| more <= most && fits(more)).unwrap_or(count)
-    })
-    .max(1)
-}
-
-struct Planner<'a> {
-    problem: &'a CheckedCrossEntropy,
-    format: Format,
-    /// What the sweeps may use. They take turns.
-    room: usize,
-    /// The logits in a tile that suits the device.
-    tile_values: usize,
-}
-
-impl Planner<'_> {
-    /// A sweep that keeps nothing. `sum_rows` chooses the rows of its f32 sums from its tile.
-    fn tiled(&self, scales_x: bool, sum_rows: impl Fn([usize; 2]) -> usize) -> Sweep {
-        let [all_tokens, all_classes, hidden] = self.problem.shape();
-        let stages = scales_x || self.problem.x_matrix().is_none();
-        let sweep = |tokens, classes| Sweep {
-            tokens,
-            classes,
-            kept_bytes: 0,
-            logit_bytes: matrix_bytes(Format::F32, tokens, classes),
-            staged_bytes: if stages { matrix_bytes(self.format, tokens, hidden) } else { 0 },
-            sum_bytes: matrix_bytes(Format::F32, sum_rows([tokens, classes]), hidden),
-        };
-        let fits = |tokens, classes: usize| {
-            let classes = classes.min(all_classes);
-            tokens * classes <= self.tile_values && sweep(tokens, classes).bytes() <= self.room
-        };
-        // A square tile reads X and W least often.
-        let side =
-            largest(all_tokens.clamp(1, 2048).div_ceil(STEP), |steps| fits(steps * STEP, steps * STEP));
-        let tokens = knob("CE_C").unwrap_or(even_part(all_tokens.max(1), side * STEP, PRODUCT_ROWS));
-        let steps = largest(all_classes.div_ceil(STEP), |steps| fits(tokens, steps * STEP));
-        sweep(tokens, knob("CE_T").unwrap_or(steps * STEP).min(all_classes))
+/// The chunks that may be added to dW in its own format. Each rounds it again, by up to 2^-8 in bf16.
+fn most_chunks(problem: &CheckedCrossEntropy) -> usize {
+    match problem.dw.map(|dw| dw.layout.format) {
+        None | Some(Format::F32) => usize::MAX,
+        _ if problem.options.accumulates_in_f32 => 1,
+        Some(Format::Bf16) => 8,
+        _ => 16,
     }
+}
 
-    /// A token sweep that keeps whole rows, if enough of them fit.
-    fn keeping(&self, kept: Kept) -> Option<Sweep> {
-        let [all_tokens, all_classes, hidden] = self.problem.shape();
-        let stages = self.problem.dw.is_some() || self.problem.x_matrix().is_none();
-        let sweep = |tokens, classes| {
-            let sum_bytes = self.problem.dx.map_or(0, |_| matrix_bytes(Format::F32, tokens, hidden));
-            let kept_bytes =
-                if kept == Kept::Exponentials { matrix_bytes(Format::Bf16, tokens, all_classes) } else { 0 };
-            let logit_bytes = matrix_bytes(Format::F32, tokens, classes);
-            Sweep {
-                tokens,
-                classes,
-                kept_bytes,
-                logit_bytes,
-                staged_bytes: if stages { matrix_bytes(self.format, tokens, hidden) } else { 0 },
-                // Beside exponentials the logits are done with by then, so the sums start there.
-                sum_bytes: if kept_bytes == 0 { sum_bytes } else { sum_bytes.saturating_sub(logit_bytes) },
-            }
-        };
-        let least_classes =
-            if kept == Kept::Logits { all_classes } else { padded(all_classes / 32 + 1).min(all_classes) };
-        let fits = |tokens, classes| sweep(tokens, classes).bytes() <= self.room;
-        let most = largest(all_tokens.clamp(1, 16384), |tokens| fits(tokens, least_classes));
-        if most < all_tokens.min(LEAST_KEPT_TOKENS) || !fits(most, least_classes) {
-            return None;
-        }
-        let tokens = knob("CE_C").unwrap_or(even_part(all_tokens.max(1), most, PRODUCT_ROWS));
-        let steps = largest(all_classes.div_ceil(STEP), |steps| {
-            tokens * steps * STEP <= self.tile_values && fits(tokens, steps * STEP)
-        });
-        Some(sweep(tokens, knob("CE_T").unwrap_or((steps * STEP).max(least_classes)).min(all_classes)))
-    }
-
-    /// What is kept, the token sweep, and whether a class sweep follows.
-    fn choose(&self) -> (Kept, Sweep, bool) {
-        let CheckedCrossEntropy { dx, dw, db, options, .. } = self.problem;
-        let folds = self.format == Format::Bf16 && options.smoothing == 0.0;
-        let kept = if folds { Kept::Exponentials } else { Kept::Logits };
-        if let Some(sweep) = self.keeping(kept).filter(|_| self.problem.has_gradients()) {
-            let most_chunks = match dw.map(|dw| dw.layout.format) {
-                None | Some(Format::F32) => usize::MAX,
-                _ if options.accumulates_in_f32 => 1,
-                _ => MOST_ROUNDINGS,
-            };
-            let needs_class_sweep = self.problem.shape()[0].div_ceil(sweep.tokens) > most_chunks;
-            if !needs_class_sweep || dx.is_some() {
-                return (kept, sweep, needs_class_sweep);
-            }
-        }
-        (Kept::Nothing, self.tiled(false, |[tokens, _]| dx.map_or(0, |_| tokens)), dw.or(*db).is_some())
+/// The token sweep, and the class sweep if one is needed.
+fn choose(sweeps: &Sweeps<'_>) -> (Sweep, Option<Sweep>) {
+    let problem = sweeps.problem;
+    let CheckedCrossEntropy { dx, dw, db, .. } = problem;
+    let class_sweep = || sweeps.tiled(dw.is_some(), |[_, classes]| dw.map_or(0, |_| classes));
+    match sweeps.keeping().filter(|_| problem.has_gradients()) {
+        Some(sweep) if problem.shape()[0].div_ceil(sweep.tokens) <= most_chunks(problem) => (sweep, None),
+        Some(sweep) if dx.is_some() => (sweep, Some(class_sweep())),
+        _ => (sweeps.tiled(false, |[tokens, _]| dx.map_or(0, |_| tokens)), dw.or(*db).map(|_| class_sweep())),
     }
 }
 
 impl LossPlan {
     pub(crate) fn new(problem: &CheckedCrossEntropy, target: Target<'_>) -> Result<Self> {
-        let [tokens, ..] = problem.shape();
+        let [tokens, _, hidden] = problem.shape();
+        let (has_dx, has_dw) = (problem.dx.is_some(), problem.dw.is_some());
         let default_limit = if problem.has_gradients() { 512 * MIB } else { 64 * MIB };
         let limit = problem.options.workspace_limit.unwrap_or(default_limit);
-        let (format, library_bytes) = match target {
-            Target::Cpu { .. } => (Format::F32, 0),
+        let (format, multiprocessors, most_library_bytes) = match target {
+            Target::Cpu { .. } => (Format::F32, 1, 0),
             Target::Gpu(gpu) => {
                 let (format, architecture) = (problem.w.layout.format, gpu.architecture);
                 ensure!(
@@ -204,34 +81,33 @@ impl LossPlan {
                     "w: products in bf16 need sm_80 or later, but the {} runs code for sm_{architecture}",
                     gpu.name
                 );
-                // With it, cuBLAS can split the long sums of dX among its blocks.
-                (format, knob("CE_WS").unwrap_or(problem.dx.map_or(0, |_| (limit / 32 / MIB).min(32))) * MIB)
+                // With few tokens, cuBLAS fills the GPU by splitting the long sums of dX, and needs room for the parts.
+                let parts_bytes = matrix_bytes(Format::F32, 16 * tokens, hidden).min(32 * MIB);
+                (format, knob("CE_SMS").unwrap_or(gpu.multiprocessors), if has_dx { parts_bytes } else { 0 })
             }
         };
-        let fixed_bytes = Shared::bytes(problem, library_bytes);
-        let planner =
-            Planner { problem, format, room: limit.saturating_sub(fixed_bytes), tile_values: 16 << 20 };
-        let (kept, token_sweep, needs_class_sweep) = planner.choose();
-        let class_sweep = needs_class_sweep
-            .then(|| planner.tiled(problem.dw.is_some(), |[_, classes]| problem.dw.map_or(0, |_| classes)));
-        let workspace_bytes =
-            fixed_bytes + token_sweep.bytes().max(class_sweep.map_or(0, |sweep| sweep.bytes()));
+        let fixed_bytes = Shared::bytes(problem);
+        let room = limit.saturating_sub(fixed_bytes);
+        let (token_sweep, class_sweep) = choose(&Sweeps { problem, format, room, multiprocessors });
+        let needed = fixed_bytes + token_sweep.bytes().max(class_sweep.map_or(0, |sweep| sweep.bytes()));
         ensure!(
-            workspace_bytes <= limit,
+            needed <= limit,
             Invalid,
-            "workspace_limit: it is {limit} bytes, but this call needs at least {workspace_bytes}"
+            "workspace_limit: it is {limit} bytes, but this call needs at least {needed}"
         );
-        let (has_dx, has_dw) = (problem.dx.is_some(), problem.dw.is_some());
-        let more_products = [has_dx, has_dx && kept == Kept::Nothing, has_dw, needs_class_sweep];
+        let library_bytes = knob("CE_WS").unwrap_or(most_library_bytes).min(limit - needed)
+            / LIBRARY_ALIGNMENT
+            * LIBRARY_ALIGNMENT;
+        let more_products =
+            [has_dx, has_dx && token_sweep.kept == Kept::Nothing, has_dw, class_sweep.is_some()];
         Ok(Self {
             format,
-            kept,
             token_sweep,
             class_sweep,
             library_bytes,
             chunks: tokens.div_ceil(token_sweep.tokens),
             products: 1 + more_products.into_iter().filter(|&is_needed| is_needed).count(),
-            workspace_bytes,
+            workspace_bytes: needed + library_bytes,
         })
     }
 
@@ -255,13 +131,7 @@ impl LossPlan {
 
 impl fmt::Display for LossPlan {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { products, chunks, token_sweep: Sweep { tokens, classes, .. }, kept, .. } = self;
-        write!(
-            formatter,
-            "{products} products, {chunks} chunks, tiles of {tokens} x {classes}, keeps {kept:?}"
-        )?;
-        self.class_sweep.map_or(Ok(()), |Sweep { tokens, classes, .. }| {
-            write!(formatter, ", then tiles of {tokens} x {classes}")
-        })
+        write!(formatter, "{} products, {} chunks, {}", self.products, self.chunks, self.token_sweep)?;
+        self.class_sweep.map_or(Ok(()), |sweep| write!(formatter, ", then {sweep}"))
     }
 }

@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
-use super::{Kept, LIBRARY_ALIGNMENT, LossPlan, Sweep, TOKEN_BYTES, TOTALS_BYTES, matrix_bytes, padded};
+use super::sweep::{Kept, Sweep, matrix_bytes};
+use super::{LIBRARY_ALIGNMENT, LossPlan, TOKEN_BYTES, TOTALS_BYTES};
 use crate::ops::{CheckedCrossEntropy, View};
 use crate::plan::WORKSPACE_ALIGNMENT;
-use crate::{Format, Layout, Result};
+use crate::{Format, Layout, Reduction, Result};
 
 const ROWS: usize = 1;
 const COLUMNS: usize = 3;
@@ -42,7 +43,7 @@ pub(crate) enum RowScale {
 pub(crate) enum Step {
     /// Finds the divisors of the mean, and targets that are out of range.
     CountTargets,
-    /// Without a source it writes zeros. So it does for a token whose scale is zero.
+    /// It writes zeros without a source, and for a token whose scale is zero. The two may be the same rows.
     CopyRows {
         source: Option<RowsAt>,
         destination: RowsAt,
@@ -88,10 +89,12 @@ impl Carver {
         View { layout: Layout { format, shape: [1, rows, 1, columns], strides }, ..self.0 }
     }
 
+    fn after(&self, bytes: usize) -> Self {
+        Self(View { region: self.0.region.skip(bytes), ..self.0 })
+    }
+
     fn take(&mut self, bytes: usize) -> Self {
-        let taken = *self;
-        self.0.region = self.0.region.skip(bytes);
-        taken
+        std::mem::replace(self, self.after(bytes))
     }
 }
 
@@ -109,11 +112,10 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    fn sizes(problem: &CheckedCrossEntropy, library_bytes: usize) -> [usize; 6] {
+    fn sizes(problem: &CheckedCrossEntropy) -> [usize; 5] {
         let [tokens, classes, _] = problem.shape();
-        let vector = |view: Option<View>| view.map_or(0, |_| 4 * padded(classes));
+        let vector = |view: Option<View>| view.map_or(0, |_| matrix_bytes(Format::F32, 1, classes));
         [
-            library_bytes,
             TOTALS_BYTES,
             (tokens * TOKEN_BYTES).next_multiple_of(WORKSPACE_ALIGNMENT),
             vector(problem.bias),
@@ -123,8 +125,8 @@ impl Shared {
     }
 
     /// With room to align the start.
-    pub(super) fn bytes(problem: &CheckedCrossEntropy, library_bytes: usize) -> usize {
-        Self::sizes(problem, library_bytes).iter().sum::<usize>() + LIBRARY_ALIGNMENT
+    pub(super) fn bytes(problem: &CheckedCrossEntropy) -> usize {
+        Self::sizes(problem).iter().sum::<usize>() + LIBRARY_ALIGNMENT
     }
 }
 
@@ -133,8 +135,9 @@ impl LossPlan {
     fn carve(&self, problem: &CheckedCrossEntropy, workspace: View) -> (Shared, Carver) {
         let mut rest = Carver(workspace);
         rest.take(workspace.address().wrapping_neg() % LIBRARY_ALIGNMENT);
-        let [library, totals, states, bias, class_weights, bias_sums] =
-            Shared::sizes(problem, self.library_bytes).map(|bytes| rest.take(bytes));
+        let library = rest.take(self.library_bytes);
+        let [totals, states, bias, class_weights, bias_sums] =
+            Shared::sizes(problem).map(|bytes| rest.take(bytes));
         let vector = |place: Carver, view: Option<View>| {
             view.map(|view| place.matrix(Format::F32, 1, view.layout.dim()))
         };
@@ -160,86 +163,67 @@ impl LossPlan {
         run: &mut dyn FnMut(Step) -> Result<()>,
     ) -> Result<()> {
         let (shared, room) = self.carve(problem, workspace);
-        let mut walk =
-            Walk { plan: self, problem, shared, run, places: Places::new(room, &self.token_sweep) };
-        let [tokens, classes, _] = problem.shape();
+        let mut walk = Walk { problem, format: self.format, shared, sweep: self.token_sweep, room, run };
         for (source, copy) in [(problem.bias, shared.bias), (problem.class_weights, shared.class_weights)] {
             copy.map_or(Ok(()), |copy| walk.copy(source, copy))?;
         }
         (walk.run)(Step::CountTargets)?;
-        parts(tokens, self.token_sweep.tokens).try_for_each(|tokens| walk.chunk(&tokens))?;
-        if problem.options.reduction != crate::Reduction::None {
+        walk.chunks().try_for_each(|tokens| walk.token_chunk(&tokens, self.class_sweep.is_none()))?;
+        if problem.options.reduction != Reduction::None {
             (walk.run)(Step::ReduceLoss)?;
         }
-        if tokens == 0 {
+        if self.chunks == 0 {
             return [problem.dw, problem.db].into_iter().flatten().try_for_each(|view| walk.copy(None, view));
         }
-        if let Some(sweep) = &self.class_sweep {
-            walk.places = Places::new(room, sweep);
-            if self.kept == Kept::Exponentials {
-                (walk.run)(Step::Finish { tokens: 0..tokens, exponentials: None })?;
+        if let Some(sweep) = self.class_sweep {
+            if walk.sweep.kept == Kept::Exponentials {
+                (walk.run)(Step::Finish { tokens: 0..problem.shape()[0], exponentials: None })?;
             }
-            parts(classes, sweep.classes).try_for_each(|classes| walk.class_tile(&classes, sweep.tokens))?;
+            walk.sweep = sweep;
+            sweep.tiles().try_for_each(|classes| walk.class_tile(&classes))?;
         }
         problem.db.map_or(Ok(()), |db| walk.copy(shared.bias_sums, db))
     }
 }
 
-fn parts(total: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..total).step_by(size).map(move |first| first..total.min(first + size))
-}
-
-/// Where a sweep's regions start.
-#[derive(Clone, Copy)]
-struct Places {
-    kept: Carver,
-    staged: Carver,
-    logits: Carver,
-    sums: Carver,
-}
-
-impl Places {
-    fn new(mut room: Carver, sweep: &Sweep) -> Self {
-        let [kept, staged, logits] =
-            [sweep.kept_bytes, sweep.staged_bytes, sweep.logit_bytes].map(|bytes| room.take(bytes));
-        Self { kept, staged, logits, sums: if sweep.kept_bytes == 0 { room } else { logits } }
-    }
-}
-
 struct Walk<'a> {
-    plan: &'a LossPlan,
     problem: &'a CheckedCrossEntropy,
+    format: Format,
     shared: Shared,
-    places: Places,
+    sweep: Sweep,
+    /// The sweep's rows of logits, then its staged rows of X, then its sums.
+    room: Carver,
     run: &'a mut dyn FnMut(Step) -> Result<()>,
 }
 
 impl Walk<'_> {
-    /// One chunk of the token sweep.
-    fn chunk(&mut self, tokens: &Range<usize>) -> Result<()> {
-        let (plan, problem, [_, all_classes, hidden]) = (self.plan, self.problem, self.problem.shape());
-        let tiles = || parts(all_classes, plan.token_sweep.classes);
-        let exponentials = (plan.kept == Kept::Exponentials)
-            .then(|| self.places.kept.matrix(Format::Bf16, tokens.len(), all_classes));
+    fn chunks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (all, size) = (self.problem.shape()[0], self.sweep.tokens);
+        (0..all).step_by(size).map(move |first| first..all.min(first + size))
+    }
+
+    fn token_chunk(&mut self, tokens: &Range<usize>, adds_to_weights: bool) -> Result<()> {
+        let (problem, sweep, all_classes) = (self.problem, self.sweep, 0..self.problem.shape()[1]);
+        let exponentials =
+            (sweep.kept == Kept::Exponentials).then(|| self.tile(Format::Bf16, tokens.len(), &all_classes));
         let x = self.rows_of_x(tokens)?;
-        for classes in tiles() {
+        for classes in sweep.tiles() {
             let logits = self.logits(x, &classes)?;
             (self.run)(Step::Score { logits, first: [tokens.start, classes.start], exponentials })?;
         }
         (self.run)(Step::Finish { tokens: tokens.clone(), exponentials })?;
 
-        let sums = self.places.sums.matrix(Format::F32, tokens.len(), hidden);
-        if plan.kept != Kept::Nothing {
-            let logits = self.places.logits.matrix(Format::F32, tokens.len(), all_classes);
+        let sums = self.borrowed_rows(tokens).unwrap_or(self.sums(tokens.len()));
+        if sweep.kept != Kept::Nothing {
+            let logits = self.tile(Format::F32, tokens.len(), &all_classes);
             let gradients = exponentials.map_or_else(|| self.differentiate(logits, [tokens.start, 0]), Ok)?;
-            if plan.class_sweep.is_none() {
-                self.add_to_weights(gradients, tokens, &(0..all_classes), problem.dw)?;
+            if adds_to_weights {
+                self.add_to_weights(gradients, tokens, &all_classes, problem.dw)?;
             }
-            problem.dx.map_or(Ok(()), |_| self.add_to_inputs(gradients, &(0..all_classes), sums))?;
+            problem.dx.map_or(Ok(()), |_| self.add_to_inputs(gradients, &all_classes, sums))?;
         } else if problem.dx.is_some() {
-            for classes in tiles() {
-                let logits = self.logits(x, &classes)?;
-                let gradients = self.differentiate(logits, [tokens.start, classes.start])?;
+            for classes in sweep.tiles() {
+                let gradients = self.recompute(x, tokens, &classes)?;
                 self.add_to_inputs(gradients, &classes, sums)?;
             }
         }
@@ -249,17 +233,30 @@ impl Walk<'_> {
         })
     }
 
-    /// One tile of the class sweep.
-    fn class_tile(&mut self, classes: &Range<usize>, chunk_tokens: usize) -> Result<()> {
-        let (dw, [all_tokens, _, hidden]) = (self.problem.dw, self.problem.shape());
-        let sums = dw.map(|_| self.places.sums.matrix(Format::F32, classes.len(), hidden));
-        for tokens in parts(all_tokens, chunk_tokens) {
+    fn class_tile(&mut self, classes: &Range<usize>) -> Result<()> {
+        let dw = self.problem.dw;
+        let sums = dw.map(|_| self.sums(classes.len()));
+        for tokens in self.chunks() {
             let x = self.rows_of_x(&tokens)?;
-            let logits = self.logits(x, classes)?;
-            let gradients = self.differentiate(logits, [tokens.start, classes.start])?;
+            let gradients = self.recompute(x, &tokens, classes)?;
             self.add_to_weights(gradients, &tokens, classes, sums)?;
         }
         dw.map_or(Ok(()), |dw| self.copy(sums, dw.slice(ROWS, classes)))
+    }
+
+    fn tile(&self, format: Format, rows: usize, classes: &Range<usize>) -> View {
+        let mut tile = self.room.after(self.sweep.offset(classes.start)).matrix(format, rows, classes.len());
+        tile.layout.strides[ROWS] = self.sweep.pitch;
+        tile
+    }
+
+    fn sums(&self, rows: usize) -> View {
+        let place = self.room.after(self.sweep.tokens * self.sweep.pitch + self.sweep.staged_bytes);
+        place.matrix(Format::F32, rows, self.problem.shape()[2])
+    }
+
+    fn borrowed_rows(&self, tokens: &Range<usize>) -> Option<View> {
+        self.problem.dx_matrix().filter(|_| self.sweep.borrows_dx).map(|dx| dx.slice(ROWS, tokens))
     }
 
     fn copy(&mut self, source: Option<View>, destination: View) -> Result<()> {
@@ -268,10 +265,15 @@ impl Walk<'_> {
     }
 
     fn stage_x(&mut self, tokens: &Range<usize>, scale: RowScale) -> Result<View> {
-        let x = self.problem.x;
-        let staged = self.places.staged.matrix(self.plan.format, tokens.len(), x.layout.dim());
-        let source = Some((x, tokens.start));
-        (self.run)(Step::CopyRows { source, destination: (staged, 0), rows: tokens.len(), scale })?;
+        let (x, rows, place) =
+            (self.problem.x, tokens.len(), self.room.after(self.sweep.tokens * self.sweep.pitch));
+        let staged = self.borrowed_rows(tokens).unwrap_or(place.matrix(self.format, rows, x.layout.dim()));
+        (self.run)(Step::CopyRows {
+            source: Some((x, tokens.start)),
+            destination: (staged, 0),
+            rows,
+            scale,
+        })?;
         Ok(staged)
     }
 
@@ -282,18 +284,22 @@ impl Walk<'_> {
     }
 
     fn logits(&mut self, x: View, classes: &Range<usize>) -> Result<View> {
-        let (b, out) = (
-            self.problem.w.slice(ROWS, classes),
-            self.places.logits.matrix(Format::F32, x.layout.rows(), classes.len()),
-        );
+        let (b, out) =
+            (self.problem.w.slice(ROWS, classes), self.tile(Format::F32, x.layout.rows(), classes));
         let product =
             Product { a: x, b, transposed: [false, true], out, accumulates: false, has_common_scale: false };
         (self.run)(Step::Multiply(product)).map(|()| out)
     }
 
     fn differentiate(&mut self, logits: View, first: [usize; 2]) -> Result<View> {
-        let gradients = View { layout: Layout { format: self.plan.format, ..logits.layout }, ..logits };
+        let gradients = View { layout: Layout { format: self.format, ..logits.layout }, ..logits };
         (self.run)(Step::Differentiate { logits, first, gradients }).map(|()| gradients)
+    }
+
+    /// A tile of G, for tokens that are finished.
+    fn recompute(&mut self, x: View, tokens: &Range<usize>, classes: &Range<usize>) -> Result<View> {
+        let logits = self.logits(x, classes)?;
+        self.differentiate(logits, [tokens.start, classes.start])
     }
 
     fn add_to_inputs(&mut self, gradients: View, classes: &Range<usize>, out: View) -> Result<()> {
@@ -321,9 +327,14 @@ impl Walk<'_> {
             })?;
         }
         let Some(out) = out else { return Ok(()) };
-        let b = self.stage_x(tokens, RowScale::Relative(first_token))?;
+        // Only f16 lacks the range for X times a scale.
+        let has_common_scale = self.format == Format::F16;
+        let b = self.stage_x(
+            tokens,
+            if has_common_scale { RowScale::Relative } else { RowScale::OfToken }(first_token),
+        )?;
         let product =
-            Product { a: gradients, b, transposed: [true, false], out, accumulates, has_common_scale: true };
+            Product { a: gradients, b, transposed: [true, false], out, accumulates, has_common_scale };
         (self.run)(Step::Multiply(product))
     }
 }

@@ -1,6 +1,6 @@
 //! Plans calls of real sizes for made-up GPUs, and follows their steps without any memory.
 
-use super::{Kept, LossPlan, MIB, MOST_ROUNDINGS, Step};
+use super::{Kept, LossPlan, MIB, Step};
 use crate::Format::{self, Bf16, F16, F32};
 use crate::ops::{CheckedCrossEntropy, View};
 use crate::plan::tests::{card, cards};
@@ -59,13 +59,13 @@ fn follow(problem: &CheckedCrossEntropy, plan: &LossPlan) {
                 "{plan}: {product:?}"
             );
             work += product.a.layout.rows() * product.a.layout.dim() * product.out.layout.dim();
-            roundings += usize::from(product.out.layout.format != F32);
+            roundings += usize::from(product.out.name == "dw" && product.out.layout.format != F32);
         }
         Ok(())
     };
     plan.for_each_step(problem, workspace, &mut visit).unwrap();
     assert_eq!(work, plan.products() * problem.shape().iter().product::<usize>(), "{plan}");
-    assert!(roundings <= MOST_ROUNDINGS, "{plan}");
+    assert!(roundings <= if plan.format == Bf16 { 8 } else { 16 }, "{plan}");
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn the_default_limits_need_no_extra_products_at_common_sizes() {
                 (plan(&problem(Bf16, tokens, LLAMA, 0), gpu), plan(&problem(Bf16, tokens, LLAMA, 7), gpu));
             assert!(scoring.products() == 1 && scoring.workspace_bytes() <= 64 * MIB, "{scoring}");
             assert!(training.products() == 3 && training.workspace_bytes() <= 512 * MIB, "{training}");
-            assert_eq!(training.kept, Kept::Exponentials);
+            assert_eq!(training.token_sweep.kept, Kept::Exponentials);
         }
     }
 }

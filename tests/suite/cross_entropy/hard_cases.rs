@@ -110,7 +110,8 @@ fn f16_gradients_of_any_size(target: &Target) -> Outcome {
 /// Every token adds the same to dW, which is where a 16-bit sum drifts most.
 fn many_chunks_do_not_add_up_roundings(target: &Target) -> Outcome {
     for format in formats(target).into_iter().filter(|&format| format != F32) {
-        for (tokens, accumulates_in_f32, products) in [(2048, false, 3), (2048, true, 4), (20_000, false, 4)]
+        let most = 256 * if format == F16 { 16 } else { 8 };
+        for (tokens, accumulates_in_f32, products) in [(most, false, 3), (most, true, 4), (20_480, false, 4)]
         {
             let case = Case {
                 reduction: Reduction::Mean,
@@ -124,9 +125,7 @@ fn many_chunks_do_not_add_up_roundings(target: &Target) -> Outcome {
             });
             problem.x.repeat(&[0.3, -0.7, 0.11, 0.9, -0.23, 0.57, 0.41, -0.83]);
             problem.targets.fill(5);
-            // It has room for the rows of 256 tokens, in f32 or as bf16 exponentials.
-            let is_halved = format != F16 && target.stream.device() != turbo_fattn::Device::Cpu;
-            problem.case.room = Room::Bytes(44 * tokens + if is_halved { 750_000 } else { 1_300_000 });
+            problem.case.room = Room::Products(products);
             let Some(run) = check(target, &problem) else { continue };
             let is_cut = run.plan.chunks() == tokens.div_ceil(256) && run.plan.products() == products;
             target.expect(is_cut, format_args!("{} takes {products} products in chunks of 256", run.plan));

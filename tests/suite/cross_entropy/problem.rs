@@ -13,7 +13,8 @@ pub enum Room {
     Chunks,
     /// The least that is accepted, so that no row is kept whole.
     Least,
-    Bytes(usize),
+    /// The least in which it takes this many products.
+    Products(usize),
 }
 
 pub const ROOMS: [Room; 3] = [Room::Default, Room::Chunks, Room::Least];

@@ -89,7 +89,7 @@ impl<'a> Inputs<'a> {
             Room::Default => call,
             Room::Chunks => call.workspace_limit(least_for(roomy.products())),
             Room::Least => call.workspace_limit(least_for(usize::MAX)),
-            Room::Bytes(bytes) => call.workspace_limit(bytes),
+            Room::Products(products) => call.workspace_limit(least_for(products)),
         };
         Ok((call, call.plan(device, &outputs)?))
     }
