@@ -223,7 +223,7 @@ def compare_values(ours: Ours) -> bool:
         "f16": replace(full, dtype=torch.float16, tokens=4096, gradient_scale=65536),
         "f32": replace(full, dtype=torch.float32),
         "f32 accumulation": replace(small, tokens=8192, flags=ACCUMULATE_IN_F32),
-        "8 chunks": replace(small, tokens=8192, hidden=1024, limit_mib=128),
+        "many chunks": replace(small, tokens=8192, hidden=1024, limit_mib=128),
         "16 MiB": replace(small, limit_mib=16),
     }
     passed = True
@@ -264,14 +264,14 @@ def milliseconds(work: Work, calls: int) -> float:
 
 
 def race(works: dict[str, Work], rounds: int) -> dict[str, tuple[float, float]]:
-    """Each one's median time and peak MiB. They take turns, so that all meet the same power limit."""
+    """Each one's median time, and peak MiB beyond its results. They take turns, as the clock drifts."""
     peaks = {}
     for name, work in works.items():
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
         with contextlib.suppress(torch.OutOfMemoryError):
-            work()
-            peaks[name] = (torch.cuda.max_memory_allocated() - before) / MIB
+            results = work()
+            peaks[name] = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / MIB
+            del results
     times: dict[str, list[float]] = {name: [] for name in peaks}
     for _ in range(rounds):
         for name, earlier in times.items():
@@ -282,7 +282,7 @@ def race(works: dict[str, Work], rounds: int) -> dict[str, tuple[float, float]]:
 def time_shape(
     ours: Ours, case: Case, liger_settings: list[int], rounds: int
 ) -> dict[str, tuple[float, float]]:
-    """Prints a row. Memory is what a call holds at its peak beyond the gradients."""
+    """Prints a row."""
     inputs = Inputs(case)
     trainers: dict[str, Work] = {"ours": partial(ours, inputs), "pytorch": partial(pytorch, inputs)}
     trainers |= {f"liger {setting}": partial(liger, inputs, setting) for setting in liger_settings}
@@ -290,11 +290,7 @@ def time_shape(
         "loss alone": partial(ours, inputs, gradients=False),
         "product": partial(linear, inputs.x.detach(), inputs.w.detach()),
     }
-    gradient_mib = (inputs.x.nbytes + inputs.w.nbytes) / MIB
-    measured = {
-        name: (time, peak - gradient_mib * (name in trainers))
-        for name, (time, peak) in race(trainers | scorers, rounds).items()
-    }
+    measured = race(trainers | scorers, rounds)
     cells = [
         "{} {:.2f} ms {:.0f} MiB".format(name, *measured[name])
         if name in measured

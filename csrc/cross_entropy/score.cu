@@ -1,5 +1,5 @@
-// Adds a tile of logits to each token's running softmax, and may overwrite them with bf16 exponentials. A block
-// takes one token.
+// Adds a tile of logits to each token's running softmax, and may overwrite them with bf16 exponentials. A
+// block takes one token.
 #include <cfloat>
 
 #include "cross_entropy/block.cuh"

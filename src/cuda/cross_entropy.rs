@@ -20,7 +20,9 @@ const _: () =
     assert!(size_of::<ffi::TokenState>() == TOKEN_BYTES && size_of::<ffi::LossTotals>() <= TOTALS_BYTES);
 
 const WARPS: usize = 4;
-/// For a kernel that has few blocks.
+/// What a multiprocessor has registers for, of the kernels that walk along logits.
+const RESIDENT_WARPS: usize = 32;
+/// For a kernel that has few blocks. `score` is compiled for no more.
 const MANY_WARPS: usize = 16;
 /// The values of a row that one block copies.
 const COPY_VALUES: usize = 2048;
@@ -29,11 +31,10 @@ fn grid(blocks: [usize; 2], warps: usize) -> Launch {
     Launch { blocks, warps, shared_bytes: 0, awaits_previous: true }
 }
 
-/// A block for each row. With few rows, larger blocks keep more loads in flight.
+/// A block for each row, of the size with which all of them can run at once.
 fn row_grid(queue: &CudaQueue, logits: &View) -> Launch {
     let rows = logits.layout.rows();
-    let warps = (32 * queue.gpu.multiprocessors / rows).clamp(WARPS, MANY_WARPS);
-    grid([rows, 1], crate::plan::knob("CE_WARPS").unwrap_or(warps))
+    grid([rows, 1], (RESIDENT_WARPS * queue.gpu.multiprocessors / rows).clamp(2, MANY_WARPS))
 }
 
 /// # Safety

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, btree_map::Entry};
 use std::ffi::{CStr, c_char, c_void};
+use std::mem::{ManuallyDrop, offset_of};
 use std::ptr::{self, null_mut};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
@@ -28,7 +29,7 @@ macro_rules! functions {
             unsafe fn open(file: &str) -> std::result::Result<Self, libloading::Error> {
                 // SAFETY: the types are those of cublasLt.h, and the library is never unloaded.
                 unsafe {
-                    let library = std::mem::ManuallyDrop::new(libloading::Library::new(file)?);
+                    let library = ManuallyDrop::new(libloading::Library::new(file)?);
                     Ok(Self {
                         $($field: *library.get($symbol)?,)+
                         status_name: *library.get("cublasLtGetStatusName")?,
@@ -57,8 +58,12 @@ functions! {
     create_preference = "cublasLtMatmulPreferenceCreate" (*mut Raw);
     set_preference = "cublasLtMatmulPreferenceSetAttribute" (Raw, i32, *const c_void, usize);
     destroy_preference = "cublasLtMatmulPreferenceDestroy" (Raw);
-    choose = "cublasLtMatmulAlgoGetHeuristic" (Raw, Raw, Raw, Raw, Raw, Raw, Raw, i32, *mut Choice, *mut i32);
-    multiply = "cublasLtMatmul" (Raw, Raw, Raw, Raw, Raw, Raw, Raw, Raw, Raw, Raw, Raw, Raw, *const Choice, Raw, usize, Raw);
+    choose = "cublasLtMatmulAlgoGetHeuristic" (
+        Raw, Raw, Raw, Raw, Raw, Raw, Raw, i32, *mut Choice, *mut i32
+    );
+    multiply = "cublasLtMatmul" (
+        Raw, Raw, Raw, Raw, Raw, Raw, Raw, Raw, Raw, Raw, Raw, Raw, *const Choice, Raw, usize, Raw
+    );
 }
 
 /// A `cublasLtMatmulHeuristicResult_t`, which starts with its algorithm.
@@ -236,11 +241,9 @@ impl<'a> Products<'a> {
     /// # Safety
     /// The queue's GPU is current, and the matrices, the totals and the workspace are its memory.
     pub unsafe fn multiply(&self, product: &Product, totals: usize) -> Result<()> {
-        let (library, Product { a, b, out, accumulates, .. }) = (self.library, product);
+        let (library, Product { a, b, out, accumulates, has_common_scale, .. }) = (self.library, product);
         let on_host = [1f32, f32::from(*accumulates)];
-        let dev = product.has_common_scale;
-        let [alpha, beta]: [Raw; 2] = if dev {
-            use std::mem::offset_of;
+        let [alpha, beta]: [Raw; 2] = if *has_common_scale {
             let beta = if *accumulates {
                 offset_of!(ffi::LossTotals, one)
             } else {
@@ -252,32 +255,18 @@ impl<'a> Products<'a> {
         };
         // Seen by columns, the product is out^T = b^T . a^T.
         let [transposes_a, transposes_b] = product.transposed;
-        let operation = library.operation(a.layout.format, [transposes_b, transposes_a], dev)?;
+        let operation =
+            library.operation(a.layout.format, [transposes_b, transposes_a], *has_common_scale)?;
         let [workspace, workspace_bytes] = self.workspace;
         let preference = library.preference([b, a, out, out], workspace_bytes)?;
         let (first, second, result) = (library.layout(b)?, library.layout(a)?, library.layout(out)?);
 
-        let (mut choice, mut count) = ([Choice::default(); 8], 0);
-        let pick = crate::plan::knob(if transposes_a {
-            "CE_AW"
-        } else if transposes_b {
-            "CE_AL"
-        } else {
-            "CE_AX"
-        })
-        .unwrap_or(0);
+        let (mut choice, mut count) = (Choice::default(), 0);
         // SAFETY: the descriptors are alive, and the caller vouches for the memory.
         unsafe {
+            #[rustfmt::skip]
             let status = (library.choose)(
-                self.handle,
-                operation.0,
-                first.0,
-                second.0,
-                result.0,
-                result.0,
-                preference.0,
-                pick as i32 + 1,
-                choice.as_mut_ptr(),
+                self.handle, operation.0, first.0, second.0, result.0, result.0, preference.0, 1, &mut choice,
                 &mut count,
             );
             library.check(
@@ -285,23 +274,10 @@ impl<'a> Products<'a> {
                 "choosing a matrix product",
             )?;
             let [a, b, out] = [a, b, out].map(|matrix| pointer(matrix.address()));
+            #[rustfmt::skip]
             let status = (library.multiply)(
-                self.handle,
-                operation.0,
-                alpha,
-                b,
-                first.0,
-                a,
-                second.0,
-                beta,
-                out,
-                result.0,
-                out,
-                result.0,
-                &choice[pick.min(count as usize - 1)],
-                pointer(workspace),
-                workspace_bytes,
-                self.queue.raw(),
+                self.handle, operation.0, alpha, b, first.0, a, second.0, beta, out, result.0, out, result.0,
+                &choice, pointer(workspace), workspace_bytes, self.queue.raw(),
             );
             library.check(status, "launching a matrix product")
         }

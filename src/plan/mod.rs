@@ -17,7 +17,7 @@ mod workspace;
 
 pub use cross_entropy::LossPlan;
 pub(crate) use cross_entropy::{
-    LIBRARY_ALIGNMENT, Product, RowScale, RowsAt, Shared, Step, TOKEN_BYTES, TOTALS_BYTES, knob,
+    LIBRARY_ALIGNMENT, Product, RowScale, RowsAt, Shared, Step, TOKEN_BYTES, TOTALS_BYTES,
 };
 pub(crate) use gpu::{Gpu, Grid};
 pub(crate) use listing::Listing;

@@ -26,10 +26,6 @@ pub(crate) const TOKEN_BYTES: usize = 44;
 /// cuBLAS wants its workspace aligned to this.
 pub(crate) const LIBRARY_ALIGNMENT: usize = 256;
 
-pub(crate) fn knob(name: &str) -> Option<usize> {
-    std::env::var(name).ok()?.parse().ok()
-}
-
 /// How a [`CrossEntropy`](crate::CrossEntropy) call will run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LossPlan {
@@ -83,7 +79,7 @@ impl LossPlan {
                 );
                 // With few tokens, cuBLAS fills the GPU by splitting the long sums of dX, and needs room for the parts.
                 let parts_bytes = matrix_bytes(Format::F32, 16 * tokens, hidden).min(32 * MIB);
-                (format, knob("CE_SMS").unwrap_or(gpu.multiprocessors), if has_dx { parts_bytes } else { 0 })
+                (format, gpu.multiprocessors, if has_dx { parts_bytes } else { 0 })
             }
         };
         let fixed_bytes = Shared::bytes(problem);
@@ -93,11 +89,9 @@ impl LossPlan {
         ensure!(
             needed <= limit,
             Invalid,
-            "workspace_limit: it is {limit} bytes, but this call needs at least {needed}"
+            "workspace_limit: it is {limit} bytes, but this call needs {needed}"
         );
-        let library_bytes = knob("CE_WS").unwrap_or(most_library_bytes).min(limit - needed)
-            / LIBRARY_ALIGNMENT
-            * LIBRARY_ALIGNMENT;
+        let library_bytes = most_library_bytes.min(limit - needed) / LIBRARY_ALIGNMENT * LIBRARY_ALIGNMENT;
         let more_products =
             [has_dx, has_dx && token_sweep.kept == Kept::Nothing, has_dw, class_sweep.is_some()];
         Ok(Self {

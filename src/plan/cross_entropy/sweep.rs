@@ -2,7 +2,6 @@
 
 use std::{fmt, iter, ops::Range};
 
-use super::knob;
 use crate::Format;
 use crate::ops::CheckedCrossEntropy;
 
@@ -10,7 +9,7 @@ use crate::ops::CheckedCrossEntropy;
 const STEP: usize = 64;
 /// The tokens and classes that one of cuBLAS's blocks typically takes.
 const BLOCK: [usize; 2] = [128, 256];
-/// A larger tile of logits is no faster, unless its rows are kept.
+/// The largest tile of a sweep that keeps nothing.
 const TILE_TOKENS: usize = 2048;
 const TILE_VALUES: usize = 16 << 20;
 /// With fewer tokens in a chunk, reading W for each costs more than computing the logits again.
@@ -68,11 +67,14 @@ impl Sweep {
     /// The classes of each tile.
     pub fn tiles(self) -> impl Iterator<Item = Range<usize>> {
         let tile = move |first: usize| {
-            let most = ((self.pitch - self.offset(first)) / 4 / STEP * STEP)
-                .min(knob("CE_CAP").unwrap_or(usize::MAX));
+            let most = (self.pitch - self.offset(first)) / 4 / STEP * STEP;
             first..if first + most >= self.classes { self.classes } else { first + self.whole_waves(most) }
         };
         iter::successors(Some(tile(0)), move |last| (last.end < self.classes).then(|| tile(last.end)))
+    }
+
+    fn widest_tile(self) -> usize {
+        self.tiles().next().map_or(0, |tile| tile.len())
     }
 
     /// The most classes, up to `most`, whose blocks leave few multiprocessors idle at the end of a product.
@@ -81,7 +83,6 @@ impl Sweep {
         let waves = ((most / BLOCK[1] + 1) * rows - 1) / self.multiprocessors;
         match waves * self.multiprocessors / rows {
             0 => most,
-            _ if self.multiprocessors == 1 => most,
             columns => columns * BLOCK[1],
         }
     }
@@ -89,7 +90,7 @@ impl Sweep {
 
 impl fmt::Display for Sweep {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (tiles, widest) = (self.tiles().count(), self.tiles().next().map_or(0, |tile| tile.len()));
+        let (tiles, widest) = (self.tiles().count(), self.widest_tile());
         write!(formatter, "{tiles} tiles of up to {} x {widest}", self.tokens)?;
         match self.kept {
             Kept::Nothing => Ok(()),
@@ -158,14 +159,9 @@ impl Sweeps<'_> {
         let fits = |sweep: Sweep| sweep.tokens * sweep.pitch <= 4 * TILE_VALUES && sweep.bytes() <= self.room;
         // A square tile reads X and W least often.
         let side = STEP * largest(TILE_TOKENS / STEP, |steps| fits(sweep(steps * STEP, steps * STEP)));
-        let tokens = knob("CE_C").unwrap_or(even_chunk(all_tokens, side));
-        let widest = sweep(
-            tokens,
-            knob("CE_T").unwrap_or(
-                STEP * largest(all_classes.div_ceil(STEP), |steps| fits(sweep(tokens, steps * STEP))),
-            ),
-        );
-        sweep(tokens, widest.tiles().next().map_or(0, |tile| tile.len()))
+        let tokens = even_chunk(all_tokens, side);
+        let steps = largest(all_classes.div_ceil(STEP), |steps| fits(sweep(tokens, steps * STEP)));
+        sweep(tokens, sweep(tokens, steps * STEP).widest_tile())
     }
 
     /// A token sweep that keeps whole rows, if enough of them fit.
@@ -187,7 +183,7 @@ impl Sweeps<'_> {
         if !fits(all_tokens.min(LEAST_KEPT_TOKENS)) {
             return None;
         }
-        let tokens = knob("CE_C").unwrap_or(even_chunk(all_tokens, largest(MOST_KEPT_TOKENS, fits)));
+        let tokens = even_chunk(all_tokens, largest(MOST_KEPT_TOKENS, fits));
         // The other half of what is spare is left for cuBLAS.
         let spare = self.room.saturating_sub(sweep(tokens, least_pitch).bytes()) / 2 / tokens;
         Some(sweep(tokens, best_pitch.min(least_pitch + spare / (2 * STEP) * (2 * STEP))))

@@ -113,6 +113,8 @@ fn odd_sizes(target: &Target) -> Outcome {
             check_rooms(target, &Problem::new(Case { predicts: true, spread: 1.0, ..case }));
             check(target, &Problem::new(case.with_every_option()));
         }
+        // So many tokens get the smallest thread blocks.
+        check(target, &Problem::new(Case { predicts: true, ..Case::new(format).sized(2200, 1100, 3) }));
         check(target, &Problem::new(Case::new(format).with_every_option().sized(0, 70, 9)));
         check(
             target,
