@@ -316,8 +316,8 @@ typedef struct tfa_copy_pages_params {
   uint32_t *status_word;
 } tfa_copy_pages_params;
 
-// The cross entropy of x . w^T against the targets, and its gradients, without holding all the logits. Only the
-// outputs that are given are computed, and they are overwritten. On a GPU it needs cuBLAS when it runs.
+// The cross entropy of x . w^T against the targets, and its gradients, without holding all the logits. Only
+// the outputs that are given are computed, and they are overwritten. On a GPU it needs cuBLAS when it runs.
 typedef struct tfa_cross_entropy_params {
   // sizeof(tfa_cross_entropy_params).
   size_t struct_size;
@@ -383,8 +383,8 @@ typedef struct tfa_loss_plan {
   size_t workspace_bytes;
   // The parts that the tokens are cut into.
   int64_t chunks;
-  // The call's time, in matrix products the size of x . w^T. The least is one, and one more for each of dx and
-  // dw. If it is more, a higher limit would be faster.
+  // The call's time, in matrix products the size of x . w^T. The least is one, and one more for each of dx
+  // and dw. If it is more, a higher limit would be faster.
   int32_t products;
   // The TFA_DEVICE_ value of the device that it is for.
   int32_t device;
@@ -515,8 +515,8 @@ int32_t tfa_attention(const struct tfa_attention_params *params);
 // graph.
 int32_t tfa_copy_pages(const struct tfa_copy_pages_params *params);
 
-// Says whether the device can serve the call, and how. Pointers may be null, and the stream and the workspace
-// are not looked at. An optional tfa_memory counts as given if its `bytes` is not zero.
+// Says whether the device can serve the call, and how. Pointers may be null, and the stream and the
+// workspace are not looked at. An optional tfa_memory counts as given if its `bytes` is not zero.
 int32_t tfa_cross_entropy_plan(const struct tfa_cross_entropy_params *params, struct tfa_loss_plan *plan);
 
 // Queues the loss and its gradients on the stream. It neither allocates device memory nor waits, and can be

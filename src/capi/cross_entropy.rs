@@ -28,8 +28,8 @@ pub const TFA_LOSS_SCALE_BY_PROBABILITY: u32 = 8;
 pub const TFA_LOSS_ACCUMULATE_IN_F32: u32 = 16;
 const LOSS_FLAGS: u32 = 31;
 
-/// The cross entropy of x . w^T against the targets, and its gradients, without holding all the logits. Only the
-/// outputs that are given are computed, and they are overwritten. On a GPU it needs cuBLAS when it runs.
+/// The cross entropy of x . w^T against the targets, and its gradients, without holding all the logits. Only
+/// the outputs that are given are computed, and they are overwritten. On a GPU it needs cuBLAS when it runs.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct tfa_cross_entropy_params {
@@ -102,8 +102,8 @@ pub struct tfa_loss_plan {
     pub workspace_bytes: usize,
     /// The parts that the tokens are cut into.
     pub chunks: i64,
-    /// The call's time, in matrix products the size of x . w^T. The least is one, and one more for each of dx and
-    /// dw. If it is more, a higher limit would be faster.
+    /// The call's time, in matrix products the size of x . w^T. The least is one, and one more for each of dx
+    /// and dw. If it is more, a higher limit would be faster.
     pub products: i32,
     /// The TFA_DEVICE_ value of the device that it is for.
     pub device: i32,
@@ -186,8 +186,8 @@ impl tfa_cross_entropy_params {
     }
 }
 
-/// Says whether the device can serve the call, and how. Pointers may be null, and the stream and the workspace
-/// are not looked at. An optional tfa_memory counts as given if its `bytes` is not zero.
+/// Says whether the device can serve the call, and how. Pointers may be null, and the stream and the
+/// workspace are not looked at. An optional tfa_memory counts as given if its `bytes` is not zero.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tfa_cross_entropy_plan(
     params: *const tfa_cross_entropy_params,

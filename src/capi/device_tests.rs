@@ -47,8 +47,8 @@ impl Arguments {
 
 /// Calls an entry point with `TFA_DEVICE_AUTO`.
 fn call<P: SizedStruct>(entry: unsafe extern "C" fn(*const P) -> i32, fill: impl FnOnce(&mut P)) -> i32 {
-    // SAFETY: zeros are a valid struct, each operator's starts with its size and its stream, and a made-up GPU
-    // touches no memory.
+    // SAFETY: zeros are a valid struct, each operator's starts with its size and its stream, and a made-up
+    // GPU touches no memory.
     unsafe {
         let mut params: P = mem::zeroed();
         ptr::from_mut(&mut params).cast::<[usize; 2]>().write([size_of::<P>(), STREAM]);

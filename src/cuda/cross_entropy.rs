@@ -57,7 +57,8 @@ pub(super) unsafe fn launch(
             ..Default::default()
         }
     };
-    // SAFETY: each kernel gets its own parameters. The caller vouches for the addresses, and the plan for the steps.
+    // SAFETY: each kernel gets its own parameters. The caller vouches for the addresses, and the plan for the
+    // steps.
     plan.for_each_step(problem, workspace, &mut |step| unsafe {
         match step {
             Step::CountTargets => COUNT_TARGETS.launch(queue, grid([1, 1], MANY_WARPS), &call),

@@ -96,8 +96,8 @@ fn load(file: &str) -> Result<Library> {
         let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
         error!(
             Unsupported,
-            "device: cross entropy on a GPU needs cuBLAS, but {file} did not load ({cause}); install cuBLAS, or add \
-             its folder to LD_LIBRARY_PATH"
+            "device: cross entropy on a GPU needs cuBLAS, but {file} did not load ({cause}); install \
+             cuBLAS, or add its folder to LD_LIBRARY_PATH"
         )
     })
 }

@@ -2,7 +2,8 @@
 //!
 //! Everything above the CUDA runtime and cuBLAS is the product's own code.
 
-#[allow(dead_code, non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks, reason = "bindgen writes it")]
+#[allow(dead_code, reason = "the functions below hide some")]
+#[allow(non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks, reason = "bindgen writes it")]
 #[path = "ffi.rs"]
 #[rustfmt::skip]
 mod real;
@@ -121,7 +122,8 @@ pub(super) fn cublas() -> Library {
         handle: Raw, _: Raw, _: Raw, a: Raw, _: Raw, b: Raw, _: Raw, _: Raw, _: Raw, _: Raw, out: Raw, _: Raw,
         _: *const Choice, workspace: Raw, _: usize, stream: Raw,
     ) -> i32 {
-        queue(stream, None, [handle, a, b, out, workspace].iter().all(|&pointer| owner(pointer) == Some(CURRENT.get())))
+        let is_here = |pointer: Raw| owner(pointer) == Some(CURRENT.get());
+        queue(stream, None, [handle, a, b, out, workspace].into_iter().all(is_here))
     }
     let mut library = Library::inert();
     (library.create, library.choose, library.multiply) = (create, choose, multiply);

@@ -53,9 +53,9 @@ pub(crate) struct LossOptions {
 }
 
 impl<'a> CrossEntropy<'a> {
-    /// `x` has a row of the hidden size for each token, and `w` one for each class, both in the same one of f32,
-    /// f16 and bf16. Rows are counted over the first three axes, as in `[batch, tokens, 1, hidden]`. Those of `w`
-    /// are evenly spaced. `targets` is an `i64` for each token.
+    /// `x` has a row of the hidden size for each token, and `w` one for each class, both in the same one of
+    /// f32, f16 and bf16. Rows are counted over the first three axes, as in `[batch, tokens, 1, hidden]`.
+    /// Those of `w` are evenly spaced. `targets` is an `i64` for each token.
     ///
     /// A target that is neither a class nor the ignore index gives a loss of NaN and no gradient, and sets
     /// [`ROW_OUT_OF_RANGE`](crate::status::ROW_OUT_OF_RANGE).
@@ -131,14 +131,15 @@ impl<'a> CrossEntropy<'a> {
         self
     }
 
-    /// Sums a 16-bit `dw` wholly in f32 and rounds it once, which may cost a fourth matrix product. Otherwise it
-    /// is rounded up to 8 times. An f32 `dw` is always summed in f32.
+    /// Sums a 16-bit `dw` wholly in f32 and rounds it once, which may cost a fourth matrix product. Otherwise
+    /// it is rounded up to 8 times in bf16, or 16 in f16. An f32 `dw` is always summed in f32.
     pub fn accumulate_in_f32(mut self, accumulates: bool) -> Self {
         self.options.accumulates_in_f32 = accumulates;
         self
     }
 
-    /// The most workspace that the plan may ask for. The default is 512 MiB with gradients and 64 MiB without.
+    /// The most workspace that the plan may ask for. The default is 512 MiB with gradients and 64 MiB
+    /// without.
     pub fn workspace_limit(mut self, bytes: usize) -> Self {
         self.options.workspace_limit = Some(bytes);
         self
@@ -367,8 +368,8 @@ fn matrix(view: View) -> Result<View> {
     as_matrix(view).ok_or_else(|| {
         error!(
             Unsupported,
-            "{name}: rows must be evenly spaced, must not overlap and may be at most {MAX_EXTENT} values apart, \
-             but shape {shape:?} has strides {strides:?}"
+            "{name}: rows must be evenly spaced, must not overlap and may be at most {MAX_EXTENT} values \
+             apart, but shape {shape:?} has strides {strides:?}"
         )
     })
 }

@@ -1,4 +1,5 @@
-//! Matrix products over any plain formats. A task widens blocks of the operands, and sums one block of the result.
+//! Matrix products over any plain formats. A task widens blocks of the operands, and sums one block of the
+//! result.
 
 use std::ops::Range;
 
@@ -26,8 +27,8 @@ pub unsafe fn multiply<S: Simd>(simd: S, product: &Product) {
     for_each_task(row_blocks * columns.div_ceil(SIDE), nanoseconds, &|task| {
         let (rows, columns) = (span(task % row_blocks, rows), span(task / row_blocks, columns));
         let (mut left, mut right, mut sums) = (Vec::new(), Vec::new(), vec![0.0; rows.len() * columns.len()]);
-        // SAFETY: the blocks lie in the matrices, each vector has the size that its strides say, and no other task
-        // has this block of the result.
+        // SAFETY: the blocks lie in the matrices, each vector has the size that its strides say, and no other
+        // task has this block of the result.
         unsafe {
             if *accumulates {
                 widen(simd, out, false, [&rows, &columns], &mut sums);

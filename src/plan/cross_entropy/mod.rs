@@ -1,8 +1,8 @@
 //! Cuts a cross-entropy call into chunks of tokens and tiles of classes that fit the workspace limit.
 //!
-//! The *token sweep* takes one chunk at a time through every class. It gives the loss and dX. If the chunk's rows
-//! can be kept whole, dW and db are summed there too. Otherwise a *class sweep* follows, which computes the
-//! logits again and finishes one tile of dW at a time.
+//! The *token sweep* takes one chunk at a time through every class. It gives the loss and dX. If the chunk's
+//! rows can be kept whole, dW and db are summed there too. Otherwise a *class sweep* follows, which computes
+//! the logits again and finishes one tile of dW at a time.
 
 mod steps;
 mod sweep;
@@ -77,7 +77,8 @@ impl LossPlan {
                     "w: products in bf16 need sm_80 or later, but the {} runs code for sm_{architecture}",
                     gpu.name
                 );
-                // With few tokens, cuBLAS fills the GPU by splitting the long sums of dX, and needs room for the parts.
+                // With few tokens, cuBLAS fills the GPU by splitting the long sums of dX, and needs room for
+                // the parts.
                 let parts_bytes = matrix_bytes(Format::F32, 16 * tokens, hidden).min(32 * MIB);
                 (format, gpu.multiprocessors, if has_dx { parts_bytes } else { 0 })
             }
@@ -105,8 +106,8 @@ impl LossPlan {
         })
     }
 
-    /// The scratch memory that the call needs. It is never above the limit, so a workspace of that size serves
-    /// every call.
+    /// The scratch memory that the call needs. It is never above the limit, so a workspace of that size
+    /// serves every call.
     pub fn workspace_bytes(&self) -> usize {
         self.workspace_bytes
     }
@@ -116,8 +117,8 @@ impl LossPlan {
         self.chunks
     }
 
-    /// The time that the call takes, in matrix products the size of `x . w^T`. The least is one, and one more for
-    /// each of dX and dW. If it is more, a higher limit would be faster.
+    /// The time that the call takes, in matrix products the size of `x . w^T`. The least is one, and one more
+    /// for each of dX and dW. If it is more, a higher limit would be faster.
     pub fn products(&self) -> usize {
         self.products
     }

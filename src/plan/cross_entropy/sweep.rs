@@ -24,8 +24,8 @@ pub(super) enum Kept {
     Logits,
     /// In bf16. Without smoothing they are G but for a factor for each token, which X and dX can carry.
     ///
-    /// A tile's logits lie in the part of the rows that is still free, and its exponentials overwrite their first
-    /// half. So tiles shrink towards the end, and the rows need little slack:
+    /// A tile's logits lie in the part of the rows that is still free, and its exponentials overwrite their
+    /// first half. So tiles shrink towards the end, and the rows need little slack:
     ///
     /// ```text
     /// |LLLLLLLLLLLLLLLLLL|  ->  |eeeeeeeeeLLLLLLLL |  ->  |eeeeeeeeeeeeeLLLL |  ->  |eeeeeeeeeeeeeee   |

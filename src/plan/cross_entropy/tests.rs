@@ -35,8 +35,8 @@ fn plan(problem: &CheckedCrossEntropy, gpu: &Gpu) -> LossPlan {
     LossPlan::new(problem, Target::Gpu(gpu)).unwrap()
 }
 
-/// Checks that each product stays in the workspace and apart from its operands, that they add up to the plan's
-/// count, and how often dW is rounded.
+/// Checks that each product stays in the workspace and apart from its operands, that they add up to the
+/// plan's count, and how often dW is rounded.
 fn follow(problem: &CheckedCrossEntropy, plan: &LossPlan) {
     const START: usize = (1 << 50) + 16;
     // SAFETY: no step is run.

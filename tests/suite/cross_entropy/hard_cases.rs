@@ -82,7 +82,8 @@ fn f16_mean_with_a_loss_scale(target: &Target) -> Outcome {
     check_others_too(target, problem)
 }
 
-/// Classes that are no token's target have gradients too small to show in the whole, so they are judged apart.
+/// Classes that are no token's target have gradients too small to show in the whole, so they are judged
+/// apart.
 fn check_others_too(target: &Target, mut problem: Problem) -> Outcome {
     let others = problem.case.classes / 2;
     problem
