@@ -37,9 +37,10 @@ pub use cache::{KvCache, KvCacheBuilder};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use ops::{
-    Append, Attention, CopyPages, Encoder, Outputs, Rope, RopeStyle, RowIndices, Sequences, Shift,
+    Append, Attention, CopyPages, CrossEntropy, Encoder, LossOutputs, Outputs, Reduction, Rope, RopeStyle,
+    RowIndices, Sequences, Shift, Upstream,
 };
-pub use plan::Plan;
+pub use plan::{LossPlan, Plan};
 pub use runtime::{Buffer, Device, Graph, Stream, convert, decode, encode, merge, rotate, unrotate};
 pub use settings::{MmaKernel, MmaLayout, Path, Settings};
 pub use spec::{Format, limits, status};

@@ -22,6 +22,10 @@ const SOURCES: &[&str] = &[
     "attention/listing.cu",
     "attention/merge.cu",
     "attention/merge_outputs.cu",
+    "cross_entropy/score.cu",
+    "cross_entropy/gradient.cu",
+    "cross_entropy/tokens.cu",
+    "cross_entropy/rows.cu",
     "read.cu",
     "runtime.cu",
 ];

@@ -7,7 +7,10 @@
 mod attention;
 mod cache;
 mod copy;
+mod cross_entropy;
 mod device;
+#[cfg(all(test, feature = "cuda"))]
+mod device_tests;
 mod encoder;
 mod failure;
 mod indices;

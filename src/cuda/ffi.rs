@@ -661,6 +661,22 @@ pub struct TruncateParams {
     pub tokens: i32,
 }
 impl Default for TruncateParams {
+#[doc = " A row for each token from `first_token` on, with the classes from `first_class` on. Rows are aligned and\n padded to quads."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LossTileParams {
+    pub call: LossCall,
+    pub logits: RowTensor,
+    #[doc = " Rows of G, or of the exponentials that stand for it. Exponentials start with class 0."]
+    pub gradients: RowTensor,
+    pub column_sums: *mut f32,
+    pub first_token: i32,
+    pub tokens: i32,
+    pub first_class: i32,
+    #[doc = " Whether the column sums start from what they hold."]
+    pub accumulates: i32,
+}
+impl Default for LossTileParams {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -681,6 +697,16 @@ pub struct AddMeansParams {
     pub rows: i32,
 }
 impl Default for AddMeansParams {
+#[doc = " A tensor's rows from `first` on, counted over its batch entries, tokens and heads."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct RowRange {
+    pub tensor: RowTensor,
+    pub tokens: Divisor,
+    pub heads: Divisor,
+    pub first: i32,
+}
+impl Default for RowRange {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -712,6 +738,17 @@ pub struct CacheAttendParams {
     pub values: i32,
 }
 impl Default for CacheAttendParams {
+pub struct ScaleRowsParams {
+    #[doc = " Without a source, the destination gets zeros."]
+    pub source: RowRange,
+    #[doc = " Without a source, the destination gets zeros."]
+    pub destination: RowRange,
+    #[doc = " If not null, the first row's. Each row is multiplied by its `scale`."]
+    pub states: *const TokenState,
+    #[doc = " If not null, that is divided by `common_scale`."]
+    pub totals: *const LossTotals,
+}
+impl Default for ScaleRowsParams {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -812,4 +849,11 @@ unsafe extern "C" {
     pub fn turbo_fattn_truncate_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_add_means_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_begin_attention_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_count_targets_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_score_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_finish_tokens_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_reduce_loss_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_differentiate_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_sum_columns_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_scale_rows_kernel() -> *const ::std::os::raw::c_void;
 }

@@ -3,6 +3,7 @@
 mod attention;
 mod cache;
 mod copy;
+mod cross_entropy;
 mod encoder;
 mod indices;
 mod merge;
@@ -17,6 +18,8 @@ pub use attention::Attention;
 pub(crate) use cache::{CacheAppend, CacheAttention, CacheLength, CacheSide, exact_row};
 pub use copy::CopyPages;
 pub(crate) use copy::{CheckedCopy, RowCopy};
+pub(crate) use cross_entropy::CheckedCrossEntropy;
+pub use cross_entropy::{CrossEntropy, LossOutputs, Reduction, Upstream};
 pub(crate) use encoder::CodeSearch;
 pub use encoder::Encoder;
 pub(crate) use indices::Indices;

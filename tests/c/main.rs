@@ -35,6 +35,11 @@ fn a_cache_keeps_its_tokens() {
 }
 
 #[test]
+fn cross_entropy_gives_the_right_values() {
+    passes_in_both_languages("cross_entropy");
+}
+
+#[test]
 fn bad_input_is_refused() {
     passes_in_both_languages("errors");
 }

@@ -28,6 +28,7 @@ mod barriers;
 mod cache;
 mod codec;
 mod copy;
+mod cross_entropy;
 mod data;
 mod encoders;
 mod hard_cases;
@@ -54,9 +55,13 @@ use std::process::ExitCode;
 use harness::Suite;
 
 fn main() -> ExitCode {
-    if let Some(code) =
-        harness::child::serve(&[streams::FIRST_CALL, settings::FROM_ENVIRONMENT, encoders::FROM_ENVIRONMENT])
-    {
+    if let Some(code) = harness::child::serve(&[
+        streams::FIRST_CALL,
+        settings::FROM_ENVIRONMENT,
+        encoders::FROM_ENVIRONMENT,
+        cross_entropy::FIRST_CALL,
+        cross_entropy::WITHOUT_CUBLAS,
+    ]) {
         return code;
     }
     let mut suite = Suite::default();
@@ -67,6 +72,7 @@ fn main() -> ExitCode {
         cache::register,
         streams::register,
         settings::register,
+        cross_entropy::register,
         instances::register,
         prefill::register,
         sequences::register,
