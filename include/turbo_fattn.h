@@ -108,6 +108,10 @@
 // starts of ragged queries descended or left Q, and all of them did.
 #define TFA_LENGTH_OUT_OF_RANGE 16
 
+// Status word bit: a decay rate of lightning attention was negative or NaN. That head gave NaN, and kept its
+// states.
+#define TFA_RATE_OUT_OF_RANGE 64
+
 // Format: marks an optional tensor as absent.
 #define TFA_FORMAT_NONE 0
 
@@ -291,6 +295,59 @@ typedef struct tfa_copy_pages_params {
   uint32_t *status_word;
 } tfa_copy_pages_params;
 
+// Linear attention that decays, for prefill and decode. Each head of each sequence has a state S of V x K
+// values, and for each token S = exp(-rate) * S + v k' and out = scale * S q.
+typedef struct tfa_lightning_params {
+  // sizeof(tfa_lightning_params).
+  size_t struct_size;
+  // A cudaStream_t of the device. Null is the legacy default stream.
+  void *stream;
+  // A TFA_DEVICE_ value.
+  int32_t device;
+  // Zero or TFA_HAS_SCALE.
+  uint32_t flags;
+  // [batch, tokens, heads, K] in f16 or bf16. K is 64 or 128. Without `starts`, each batch entry is a
+  // sequence.
+  struct tfa_tensor q;
+  // In the shape and format of `q`.
+  struct tfa_tensor k;
+  // [batch, tokens, heads, V] in the format of `q`. V is 64 or 128.
+  struct tfa_tensor v;
+  // In the shape and format of `v`.
+  struct tfa_tensor out;
+  // A float on the device for each head. A negative one gives NaN, and sets TFA_RATE_OUT_OF_RANGE.
+  struct tfa_memory rates;
+  // Optional: f32 [slots, heads, V, K]. Each V x K matrix is packed, with K contiguous. Without it, sequences
+  // start from zeros.
+  struct tfa_tensor initial_state;
+  // Optional: likewise, for the state after each sequence's last token. The same tensor as `initial_state`
+  // updates it in place.
+  struct tfa_tensor final_state;
+  // Optional: an int32_t on the device for each sequence, which names its slot. Without it, sequence s has
+  // slot s. A negative slot touches no state and gives zeros. One past the pool's end gives NaN, and sets
+  // TFA_ROW_OUT_OF_RANGE.
+  struct tfa_memory slots;
+  // Optional: `count` + 1 int32_t on the device, often called cu_seqlens. The batch is then 1, and sequence s
+  // has the tokens from starts[s] up to starts[s + 1]. Other tokens are not written.
+  struct tfa_memory starts;
+  // With `starts`: the sequences.
+  int64_t count;
+  // With `starts`: the kernels are chosen for at most this many tokens a sequence, so give it when decoding.
+  // More give right results, but slowly. Zero means all the tokens.
+  int64_t most_tokens;
+  // Multiplies the output. Zero means 1 / sqrt(K), unless `flags` has TFA_HAS_SCALE.
+  float scale;
+  // Must be zero.
+  uint32_t reserved;
+  // Scratch memory on the device, aligned to 16 bytes, of the size that tfa_lightning_plan gives. It may hold
+  // anything.
+  struct tfa_memory workspace;
+  // Null means the settings in the environment, which is read once.
+  const struct tfa_settings *settings;
+  // Optional: a word on the device in which the call sets status word bits. It never clears any.
+  uint32_t *status_word;
+} tfa_lightning_params;
+
 // Combines the results of attention over disjoint keys into attention over all of them. Give the sinks to
 // one part only.
 typedef struct tfa_merge_params {
@@ -419,6 +476,15 @@ int32_t tfa_copy_pages(const struct tfa_copy_pages_params *params);
 // Why this thread's last failed call failed, or "". It names the argument and the rule. The text is valid
 // until another call fails on this thread.
 const char *tfa_last_error(void);
+
+// Says whether the device can serve the call, and how. Pointers to device memory may be null, and the states may
+// be left out. `splits` is the segments that the longest sequence is cut into.
+int32_t tfa_lightning_plan(const struct tfa_lightning_params *params,
+                           struct tfa_plan *plan);
+
+// Queues lightning attention on the stream. It neither allocates device memory nor waits, and can be captured
+// in a graph.
+int32_t tfa_lightning(const struct tfa_lightning_params *params);
 
 // Queues a merge on the stream. It neither allocates device memory nor waits, and can be captured in a graph.
 int32_t tfa_merge(const struct tfa_merge_params *params);

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use crate::ops::{CheckedAttention, CheckedCopy, CheckedMerge, CheckedShift, CheckedWrite, View};
-use crate::{Plan, Result};
+use crate::ops::{
+    CheckedAttention, CheckedCopy, CheckedLightning, CheckedMerge, CheckedShift, CheckedWrite, View,
+};
+use crate::{LightningPlan, Plan, Result};
 
 /// An ordered queue of work on one device.
 ///
@@ -32,6 +34,14 @@ pub(crate) trait Queue: Send + Sync {
 
     /// `workspace` has `plan.workspace_bytes()` bytes, aligned to 16. Q has at least one row.
     unsafe fn attend(&self, problem: &CheckedAttention, plan: &Plan, workspace: usize) -> Result<()>;
+
+    /// `workspace` is as for `attend`. There is at least one sequence, and one head.
+    unsafe fn lightning(
+        &self,
+        problem: &CheckedLightning,
+        plan: &LightningPlan,
+        workspace: usize,
+    ) -> Result<()>;
 
     /// The sources have at least one row.
     unsafe fn write(&self, problem: &CheckedWrite) -> Result<()>;

@@ -9,6 +9,8 @@
 //! [`Sequences`] gives a call paged caches and ragged batches. [`CopyPages`] forks a sequence, [`Shift`] moves
 //! its keys to other positions, and [`merge`] joins attention over shards of it.
 //!
+//! [`Lightning`] is the linear attention of hybrid models, with a state in place of a cache.
+//!
 //! [`encode`], [`decode`], [`convert`], [`rotate`] and [`unrotate`] convert whole tensors. On a GPU, operators neither
 //! allocate device memory nor wait, so they can be captured in a [`Graph`]. [`Settings`] override the planner.
 //!
@@ -33,8 +35,11 @@ mod tensor;
 
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-pub use ops::{Append, Attention, CopyPages, Outputs, Rope, RopeStyle, RowIndices, Sequences, Shift};
+pub use ops::{
+    Append, Attention, CopyPages, Lightning, Outputs, Rope, RopeStyle, RowIndices, Sequences, Shift,
+};
 pub use plan::Plan;
+pub use plan::lightning::LightningPlan;
 pub use runtime::{Buffer, Device, Graph, Stream, convert, decode, encode, merge, rotate, unrotate};
 pub use settings::{MmaKernel, MmaLayout, Path, Settings};
 pub use spec::{Format, limits, status};

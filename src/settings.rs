@@ -125,6 +125,13 @@ impl Settings {
         })
     }
 
+    pub(crate) fn given_or_from_env(given: Option<&Self>) -> Result<&Self> {
+        match given {
+            Some(settings) => settings.check().map(|()| settings),
+            None => Self::from_env(),
+        }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         if let Some(splits) = self.splits {
             ensure!(

@@ -34,7 +34,10 @@ fn c_header_is_current() {
 fn kernel_bindings_are_current() {
     let bindings = bindgen::builder()
         .header("csrc/abi.h")
-        .allowlist_file("csrc/abi.h")
+        .allowlist_file(".*csrc/abi.h")
+        .header("csrc/lightning/params.h")
+        .allowlist_file(".*csrc/lightning/params.h")
+        .clang_arg("-Icsrc")
         .derive_default(true)
         .layout_tests(false)
         .prepend_enum_name(false)

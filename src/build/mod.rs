@@ -13,13 +13,17 @@ use options::Architecture;
 use toolkit::Toolkit;
 
 /// The sources that are not generated.
-const SOURCES: [&str; 8] = [
+const SOURCES: [&str; 12] = [
     "kv/write.cu",
     "kv/shift.cu",
     "kv/copy.cu",
     "attention/listing.cu",
     "attention/merge.cu",
     "attention/merge_outputs.cu",
+    "lightning/carry.cu",
+    "lightning/hopper.cu",
+    "lightning/portable.cu",
+    "lightning/recurrent.cu",
     "read.cu",
     "runtime.cu",
 ];

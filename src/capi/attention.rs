@@ -8,7 +8,7 @@ use super::sequences::tfa_sequences;
 use super::sized::{self, SizedStruct};
 use super::status_word::status_word;
 use super::tensor::{optional_size, tfa_memory, tfa_tensor};
-use crate::{Attention, Outputs, Path, Settings};
+use crate::{Attention, Device, Outputs, Path, Settings};
 
 /// Flag: hides the keys after each query's position.
 pub const TFA_CAUSAL: u32 = 1;
@@ -138,8 +138,15 @@ const fn path_code(path: Path) -> i32 {
     }
 }
 
+impl tfa_plan {
+    pub(super) fn new(device: Device, path: Path, splits: usize, workspace_bytes: usize) -> Self {
+        let (path, device) = (path_code(path), device::code(device));
+        Self { struct_size: size_of::<Self>(), workspace_bytes, path, device, splits: splits as i64 }
+    }
+}
+
 impl tfa_settings {
-    fn parse(&self) -> Outcome<Settings> {
+    pub(super) fn parse(&self) -> Outcome<Settings> {
         let path = [Path::Cpu, Path::Vec, Path::Mma].into_iter().find(|&path| path_code(path) == self.path);
         if path.is_none() && self.path != TFA_PATH_AUTO {
             return Err(invalid!("settings.path: it must be a TFA_PATH_ value, not {}", self.path));
@@ -260,13 +267,7 @@ pub unsafe extern "C" fn tfa_attention_plan(params: *const tfa_attention_params,
         let (attention, out) = (params.operator(&attached)?, params.out.layout("out")?);
         let device = device::resolve(params.device, &params.tensors())?;
         let chosen = attention.plan(device, out)?;
-        let filled = tfa_plan {
-            struct_size: size_of::<tfa_plan>(),
-            workspace_bytes: chosen.workspace_bytes(),
-            path: path_code(chosen.path()),
-            device: device::code(device),
-            splits: chosen.splits() as i64,
-        };
+        let filled = tfa_plan::new(device, chosen.path(), chosen.splits(), chosen.workspace_bytes());
         sized::write("plan", plan, filled)
     })
 }

@@ -9,6 +9,7 @@ mod copy;
 mod device;
 mod failure;
 mod indices;
+mod lightning;
 mod merge;
 mod sequences;
 mod shift;

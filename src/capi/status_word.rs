@@ -14,6 +14,9 @@ pub const TFA_PAGE_OUT_OF_RANGE: u32 = 8;
 /// Status word bit: a sequence's length was negative or past its room, and its queries gave NaN. Or the
 /// starts of ragged queries descended or left Q, and all of them did.
 pub const TFA_LENGTH_OUT_OF_RANGE: u32 = 16;
+/// Status word bit: a decay rate of lightning attention was negative or NaN. That head gave NaN, and kept its
+/// states.
+pub const TFA_RATE_OUT_OF_RANGE: u32 = 64;
 
 // cbindgen needs the numbers spelt out.
 const _: () = assert!(
@@ -22,6 +25,7 @@ const _: () = assert!(
         && TFA_ROW_OUT_OF_RANGE == status::ROW_OUT_OF_RANGE
         && TFA_PAGE_OUT_OF_RANGE == status::PAGE_OUT_OF_RANGE
         && TFA_LENGTH_OUT_OF_RANGE == status::LENGTH_OUT_OF_RANGE
+        && TFA_RATE_OUT_OF_RANGE == status::RATE_OUT_OF_RANGE
 );
 
 /// # Safety

@@ -4,6 +4,7 @@ mod attention;
 mod copy;
 mod decode;
 mod encode;
+mod lightning;
 mod math;
 mod memory;
 mod merge;
@@ -22,10 +23,12 @@ use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ptr::{copy_nonoverlapping, with_exposed_provenance, with_exposed_provenance_mut};
 use std::time::{Duration, Instant};
 
-use crate::Plan;
 use crate::backend::Queue;
 use crate::error::{Result, ensure, error};
-use crate::ops::{CheckedAttention, CheckedCopy, CheckedMerge, CheckedShift, CheckedWrite, View};
+use crate::ops::{
+    CheckedAttention, CheckedCopy, CheckedLightning, CheckedMerge, CheckedShift, CheckedWrite, View,
+};
+use crate::{LightningPlan, Plan};
 use simd::with_best_simd;
 pub(crate) use threads::threads;
 
@@ -82,6 +85,12 @@ impl Queue for CpuQueue {
     unsafe fn attend(&self, problem: &CheckedAttention, plan: &Plan, workspace: usize) -> Result<()> {
         // SAFETY: the caller vouches for the operands and the workspace.
         unsafe { with_best_simd!(simd => attention::attend(simd, problem, plan, workspace)) };
+        Ok(())
+    }
+
+    unsafe fn lightning(&self, problem: &CheckedLightning, _: &LightningPlan, _: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the operands.
+        unsafe { with_best_simd!(simd => lightning::run(simd, problem)) };
         Ok(())
     }
 

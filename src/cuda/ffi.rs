@@ -582,6 +582,120 @@ impl Default for Launch {
         }
     }
 }
+pub const kLightningHopperChunk: LightningConstants = 64;
+pub const kLightningHopperSlots: LightningConstants = 4;
+pub const kLightningPortableChunk: LightningConstants = 32;
+pub const kLightningPortableSlots: LightningConstants = 2;
+pub const kLightningRecurrentWarps: LightningConstants = 4;
+pub const kStatusRateOutOfRange: LightningConstants = 64;
+#[doc = " src/cuda/lightning.rs checks those that Rust also defines."]
+pub type LightningConstants = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LightningParams {
+    pub q: RowTensor,
+    pub k: RowTensor,
+    pub v: RowTensor,
+    pub out: RowTensor,
+    #[doc = " Pools whose axes are [slot, head, row]."]
+    pub initial_state: RowTensor,
+    #[doc = " Pools whose axes are [slot, head, row]."]
+    pub final_state: RowTensor,
+    pub rates: *const f32,
+    #[doc = " Null if each sequence has its own batch entry, and its own slot."]
+    pub starts: *const i32,
+    #[doc = " Null if each sequence has its own batch entry, and its own slot."]
+    pub slots: *const i32,
+    pub status: *mut u32,
+    pub sequences: i32,
+    pub slot_count: i32,
+    #[doc = " Of a batch entry."]
+    pub tokens: Divisor,
+    #[doc = " A block's index counts the slices of a state's rows first, then heads, and then sequences."]
+    pub slices: Divisor,
+    #[doc = " A block's index counts the slices of a state's rows first, then heads, and then sequences."]
+    pub heads: Divisor,
+    #[doc = " Whether an empty sequence has a state to move from one pool to the other."]
+    pub moves_states: i32,
+    pub scale: f32,
+}
+impl Default for LightningParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " How long sequences are cut into segments that run side by side."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LightningCuts {
+    pub tokens: Divisor,
+    #[doc = " Sequences up to this length are left whole."]
+    pub longest_whole: i32,
+    #[doc = " A state for each cut and head: the one there, and at a sequence's first cut its initial one."]
+    pub states: *mut f32,
+    #[doc = " A state for each cut and head: the one there, and at a sequence's first cut its initial one."]
+    pub initial_states: *mut f32,
+}
+impl Default for LightningCuts {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[repr(align(64))]
+#[derive(Debug, Copy, Clone)]
+pub struct LightningChunkParams {
+    #[doc = " Of Q, K and V, on Hopper."]
+    pub maps: [TensorMap; 3usize],
+    pub call: LightningParams,
+    pub cuts: LightningCuts,
+    #[doc = " Whether the launch only sums the segment before each cut."]
+    pub summarises: i32,
+    #[doc = " Panels of 64 values of V that a block serves."]
+    pub panels: i32,
+    #[doc = " Bytes in shared memory. The slots start at zero."]
+    pub slot_bytes: i32,
+    #[doc = " Bytes in shared memory. The slots start at zero."]
+    pub scores: i32,
+    #[doc = " Bytes in shared memory. The slots start at zero."]
+    pub score_bytes: i32,
+    #[doc = " Bytes in shared memory. The slots start at zero."]
+    pub barriers: i32,
+}
+impl Default for LightningChunkParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LightningCarryParams {
+    pub call: LightningParams,
+    pub cuts: LightningCuts,
+    #[doc = " Whether the launch has blocks for each cut, because there are fewer of those than sequences."]
+    pub goes_by_cuts: i32,
+}
+impl Default for LightningCarryParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 unsafe extern "C" {
     pub fn turbo_fattn_merge_f32_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_merge_f16_kernel() -> *const ::std::os::raw::c_void;
@@ -661,4 +775,17 @@ unsafe extern "C" {
         stream: *mut ::std::os::raw::c_void,
     ) -> i32;
     pub fn turbo_fattn_graph_destroy(executable: *mut ::std::os::raw::c_void) -> i32;
+    pub fn turbo_fattn_lightning_recurrent_64_16_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_recurrent_128_16_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_recurrent_64_32_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_recurrent_128_32_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_portable_f16_64_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_portable_f16_128_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_portable_bf16_64_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_portable_bf16_128_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_hopper_f16_64_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_hopper_f16_128_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_hopper_bf16_64_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_hopper_bf16_128_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_carry_kernel() -> *const ::std::os::raw::c_void;
 }

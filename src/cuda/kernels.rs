@@ -49,7 +49,7 @@ pub(super) struct Launch {
 }
 
 impl Kernel {
-    const fn new(address: unsafe extern "C" fn() -> *const c_void) -> Self {
+    pub const fn new(address: unsafe extern "C" fn() -> *const c_void) -> Self {
         Self { address, prepared: AtomicU64::new(0) }
     }
 

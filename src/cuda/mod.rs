@@ -8,6 +8,7 @@ mod device;
 mod ffi;
 mod graph;
 mod kernels;
+mod lightning;
 mod listing;
 mod merge;
 mod narrow;

@@ -5,11 +5,13 @@ use std::{ffi::c_void, ptr, sync::Arc, time::Duration};
 use super::device::{gpu, on_device};
 use super::kernels::{self, Launch};
 use super::params::pointer;
-use super::{attention, check, copy, ffi, merge, shift, write};
+use super::{attention, check, copy, ffi, lightning, merge, shift, write};
 use crate::backend::Queue;
-use crate::ops::{CheckedAttention, CheckedCopy, CheckedMerge, CheckedShift, CheckedWrite, View};
+use crate::ops::{
+    CheckedAttention, CheckedCopy, CheckedLightning, CheckedMerge, CheckedShift, CheckedWrite, View,
+};
 use crate::plan::Gpu;
-use crate::{Plan, Result};
+use crate::{LightningPlan, Plan, Result};
 
 pub(super) struct CudaQueue {
     pub ordinal: usize,
@@ -137,6 +139,16 @@ impl Queue for CudaQueue {
     unsafe fn attend(&self, problem: &CheckedAttention, plan: &Plan, workspace: usize) -> Result<()> {
         // SAFETY: the caller's promises pass on.
         on_device(self.ordinal, || unsafe { attention::launch(self, problem, plan, workspace) })
+    }
+
+    unsafe fn lightning(
+        &self,
+        problem: &CheckedLightning,
+        plan: &LightningPlan,
+        workspace: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promises pass on.
+        on_device(self.ordinal, || unsafe { lightning::launch(self, problem, plan, workspace) })
     }
 
     unsafe fn write(&self, problem: &CheckedWrite) -> Result<()> {

@@ -73,7 +73,7 @@ fn params(
     })
 }
 
-fn tensor_map(view: &View, box_rows: usize) -> Result<ffi::TensorMap> {
+pub(super) fn tensor_map(view: &View, box_rows: usize) -> Result<ffi::TensorMap> {
     let Layout {
         shape: [batch, keys, heads, dim], strides: [batch_stride, token_stride, head_stride], ..
     } = view.layout;

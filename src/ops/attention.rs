@@ -117,10 +117,7 @@ impl<'a> Attention<'a> {
     }
 
     pub(crate) fn checked_settings(&self) -> Result<&'a Settings> {
-        match self.settings {
-            Some(settings) => settings.check().map(|()| settings),
-            None => Settings::from_env(),
-        }
+        Settings::given_or_from_env(self.settings)
     }
 
     pub(crate) fn check_outputs(&self, outputs: &Outputs<'_>) -> Result<CheckedAttention> {

@@ -3,6 +3,7 @@
 mod attention;
 mod copy;
 mod indices;
+mod lightning;
 mod merge;
 mod operands;
 mod outputs;
@@ -16,6 +17,8 @@ pub use copy::CopyPages;
 pub(crate) use copy::{CheckedCopy, RowCopy};
 pub(crate) use indices::Indices;
 pub use indices::RowIndices;
+pub(crate) use lightning::CheckedLightning;
+pub use lightning::Lightning;
 pub(crate) use merge::CheckedMerge;
 pub(crate) use operands::{Operands, View};
 pub use outputs::Outputs;

@@ -4,6 +4,7 @@
 mod cpu;
 mod cut;
 mod gpu;
+pub(crate) mod lightning;
 mod listing;
 mod mma;
 mod narrow;
@@ -148,7 +149,6 @@ impl Plan {
     }
 
     pub(crate) fn log_once(&self, problem: &CheckedAttention) {
-        static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
         let (q, k, v) = (problem.q.layout, problem.k.layout, problem.v.layout);
         // The key count is left out, or every step of a generation would print a line.
         let line = format!(
@@ -161,10 +161,15 @@ impl Plan {
             v.dim(),
             k.heads()
         );
-        if LOGGED.lock().is_ok_and(|mut logged| logged.insert(line.clone())) {
-            // A closed standard error is no reason to fail the call.
-            let _ = writeln!(std::io::stderr(), "{line}");
-        }
+        log_line_once(line);
+    }
+}
+
+fn log_line_once(line: String) {
+    static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if LOGGED.lock().is_ok_and(|mut logged| logged.insert(line.clone())) {
+        // A closed standard error is no reason to fail the call.
+        let _ = writeln!(std::io::stderr(), "{line}");
     }
 }
 

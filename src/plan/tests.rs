@@ -18,7 +18,7 @@ fn pairs_of(formats: &[Format]) -> Vec<(Format, Format)> {
     formats.iter().flat_map(|&key| formats.iter().map(move |&value| (key, value))).collect()
 }
 
-fn cards() -> [Gpu; 9] {
+pub(super) fn cards() -> [Gpu; 9] {
     static MMA_PAIRS: LazyLock<Vec<(Format, Format)>> = LazyLock::new(|| {
         pairs_of(&Format::ALL.into_iter().filter(|&format| has_fragment_decoder(format)).collect::<Vec<_>>())
     });
@@ -44,7 +44,7 @@ fn cards() -> [Gpu; 9] {
     })
 }
 
-fn card(name: &str) -> Gpu {
+pub(super) fn card(name: &str) -> Gpu {
     cards().into_iter().find(|gpu| gpu.name == name).unwrap()
 }
 

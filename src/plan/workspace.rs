@@ -7,7 +7,7 @@ use crate::limits::MAX_SPLITS;
 use crate::ops::CheckedAttention;
 use crate::spec::kernels::LIST_ITEM_BYTES;
 
-const DEFAULT_LIMIT: usize = 128 << 20;
+pub(super) const DEFAULT_LIMIT: usize = 128 << 20;
 /// No split is worth making for fewer keys.
 const LEAST_SPLIT_KEYS: usize = 16;
 /// Each region starts on a cache line.

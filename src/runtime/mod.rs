@@ -3,6 +3,7 @@
 mod buffer;
 mod device;
 mod graph;
+mod lightning;
 mod operators;
 mod stream;
 

@@ -41,4 +41,6 @@ pub mod status {
     /// A sequence with queries had a negative length or one past its room, and they gave NaN. Or the starts of
     /// ragged queries descended or left Q, and all of them did.
     pub const LENGTH_OUT_OF_RANGE: u32 = 16;
+    /// A decay rate of lightning attention was negative or NaN. That head gave NaN, and kept its states.
+    pub const RATE_OUT_OF_RANGE: u32 = 64;
 }

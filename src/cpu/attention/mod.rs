@@ -6,7 +6,7 @@
 
 mod column;
 mod output;
-mod products;
+pub(super) mod products;
 mod sequence;
 mod softmax;
 mod task;

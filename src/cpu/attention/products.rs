@@ -62,7 +62,7 @@ fn rows<T, const COUNT: usize>(mut vectors: &[T], width: usize) -> [&[T]; COUNT]
 }
 
 #[inline(always)]
-fn dots<S: Simd, const QUERIES: usize, const KEYS: usize>(
+pub fn dots<S: Simd, const QUERIES: usize, const KEYS: usize>(
     simd: S,
     queries: &[S::Vector],
     keys: &[S::Vector],
