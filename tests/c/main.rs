@@ -30,6 +30,11 @@ fn serving_operators_give_the_right_values() {
 }
 
 #[test]
+fn lightning_gives_the_right_values() {
+    passes_in_both_languages("lightning");
+}
+
+#[test]
 fn bad_input_is_refused() {
     passes_in_both_languages("errors");
 }

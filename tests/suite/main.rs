@@ -29,6 +29,7 @@ mod data;
 mod hard_cases;
 mod instances;
 mod large;
+mod lightning;
 mod log_sum_exp;
 mod magnitudes;
 mod merge;
@@ -50,7 +51,9 @@ use std::process::ExitCode;
 use harness::Suite;
 
 fn main() -> ExitCode {
-    if let Some(code) = harness::child::serve(&[streams::FIRST_CALL, settings::FROM_ENVIRONMENT]) {
+    if let Some(code) =
+        harness::child::serve(&[streams::FIRST_CALL, settings::FROM_ENVIRONMENT, lightning::FIRST_CALL])
+    {
         return code;
     }
     let mut suite = Suite::default();
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
         streams::register,
         settings::register,
         instances::register,
+        lightning::register,
         prefill::register,
         sequences::register,
         paging::register,

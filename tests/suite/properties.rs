@@ -15,11 +15,11 @@ pub fn register(suite: &mut Suite) {
     tests!(suite, PATHS, [repeats_give_the_same_bits]);
 }
 
-fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-fn one_in(rng: &mut Rng, odds: usize) -> bool {
+pub fn one_in(rng: &mut Rng, odds: usize) -> bool {
     rng.usize(..odds) == 0
 }
 
