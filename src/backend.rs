@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use crate::ops::{
-    CacheAppend, CacheAttention, CheckedAttention, CheckedCopy, CheckedCrossEntropy, CheckedMerge,
-    CheckedShift, CheckedWrite, View,
+    CacheAppend, CacheAttention, CheckedAttention, CheckedCopy, CheckedCrossEntropy, CheckedLightning,
+    CheckedMerge, CheckedShift, CheckedWrite, View,
 };
-use crate::{LossPlan, Plan, Result};
+use crate::{LightningPlan, LossPlan, Plan, Result};
 
 /// An ordered queue of work on one device.
 ///
@@ -45,6 +45,14 @@ pub(crate) trait Queue: CacheQueue + Send + Sync {
         problem: &CheckedCrossEntropy,
         plan: &LossPlan,
         workspace: View,
+    ) -> Result<()>;
+
+    /// `workspace` is as for `attend`. There is at least one sequence, and one head.
+    unsafe fn lightning(
+        &self,
+        problem: &CheckedLightning,
+        plan: &LightningPlan,
+        workspace: usize,
     ) -> Result<()>;
 
     /// The sources have at least one row.

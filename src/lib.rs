@@ -10,6 +10,8 @@
 //! [`Sequences`] gives a call paged caches and ragged batches. [`CopyPages`] forks a sequence, [`Shift`] moves
 //! its keys to other positions, and [`merge`] joins attention over shards of it.
 //!
+//! [`Lightning`] is the linear attention of hybrid models, with a state in place of a cache.
+//!
 //! [`encode`], [`decode`], [`convert`], [`rotate`] and [`unrotate`] convert whole tensors. On a GPU, operators neither
 //! allocate device memory nor wait, so they can be captured in a [`Graph`]. [`Settings`] override the planner.
 //!
@@ -37,9 +39,10 @@ pub use cache::{KvCache, KvCacheBuilder};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use ops::{
-    Append, Attention, CopyPages, CrossEntropy, Encoder, LossOutputs, Outputs, Reduction, Rope, RopeStyle,
-    RowIndices, Sequences, Shift, Upstream,
+    Append, Attention, CopyPages, CrossEntropy, Encoder, Lightning, LossOutputs, Outputs, Reduction, Rope,
+    RopeStyle, RowIndices, Sequences, Shift, Upstream,
 };
+pub use plan::lightning::LightningPlan;
 pub use plan::{LossPlan, Plan};
 pub use runtime::{Buffer, Device, Graph, Stream, convert, decode, encode, merge, rotate, unrotate};
 pub use settings::{MmaKernel, MmaLayout, Path, Settings};

@@ -36,6 +36,7 @@ fn kernel_bindings_are_current() {
         .header("csrc/abi.h")
         .header("csrc/cache/params.h")
         .header("csrc/cross_entropy/params.h")
+        .header("csrc/lightning/params.h")
         .allowlist_file(".*csrc/.*")
         .clang_arg("-Icsrc")
         .derive_default(true)

@@ -26,6 +26,10 @@ const SOURCES: &[&str] = &[
     "cross_entropy/gradient.cu",
     "cross_entropy/tokens.cu",
     "cross_entropy/rows.cu",
+    "lightning/carry.cu",
+    "lightning/hopper.cu",
+    "lightning/portable.cu",
+    "lightning/recurrent.cu",
     "read.cu",
     "runtime.cu",
 ];

@@ -7,6 +7,7 @@ use super::attention::{tfa_attention, tfa_attention_params};
 use super::copy::{tfa_copy_pages, tfa_copy_pages_params};
 use super::cross_entropy::{tfa_cross_entropy, tfa_cross_entropy_params};
 use super::failure::{TFA_CUDA_ERROR, TFA_INVALID, TFA_OK, TFA_UNSUPPORTED, tfa_last_error};
+use super::lightning::{tfa_lightning, tfa_lightning_params};
 use super::merge::{tfa_merge, tfa_merge_params};
 use super::shift::{tfa_shift, tfa_shift_params};
 use super::sized::SizedStruct;
@@ -83,7 +84,15 @@ fn cross_entropy(format: i32, arguments: &mut Arguments) -> i32 {
 
 type Operator = fn(&mut Arguments) -> i32;
 
-const OPERATORS: [(&str, Operator); 11] = [
+const OPERATORS: [(&str, Operator); 12] = [
+    ("lightning", |arguments| {
+        call(tfa_lightning, |params: &mut tfa_lightning_params| {
+            [params.q, params.k, params.v, params.out] = arguments.halves([1, 4096, 2, 128]);
+            [params.initial_state, params.final_state] =
+                [(); 2].map(|()| arguments.tensor(TFA_FORMAT_F32, [1, 2, 128, 128]));
+            [params.rates, params.slots, params.workspace] = [(); 3].map(|()| arguments.memory());
+        })
+    }),
     ("cross_entropy", |arguments| cross_entropy(TFA_FORMAT_F16, arguments)),
     ("attention", |arguments| {
         call(tfa_attention, |params: &mut tfa_attention_params| {

@@ -14,6 +14,7 @@ mod device_tests;
 mod encoder;
 mod failure;
 mod indices;
+mod lightning;
 mod merge;
 mod sequences;
 mod shift;

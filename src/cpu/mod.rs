@@ -6,6 +6,7 @@ mod copy;
 mod cross_entropy;
 mod decode;
 mod encode;
+mod lightning;
 mod math;
 mod memory;
 mod merge;
@@ -28,9 +29,10 @@ use std::time::{Duration, Instant};
 use crate::backend::Queue;
 use crate::error::{Result, ensure, error};
 use crate::ops::{
-    CheckedAttention, CheckedCopy, CheckedCrossEntropy, CheckedMerge, CheckedShift, CheckedWrite, View,
+    CheckedAttention, CheckedCopy, CheckedCrossEntropy, CheckedLightning, CheckedMerge, CheckedShift,
+    CheckedWrite, View,
 };
-use crate::{LossPlan, Plan};
+use crate::{LightningPlan, LossPlan, Plan};
 use simd::with_best_simd;
 pub(crate) use threads::threads;
 
@@ -102,6 +104,12 @@ impl Queue for CpuQueue {
     ) -> Result<()> {
         // SAFETY: the caller vouches for the operands and the workspace.
         unsafe { with_best_simd!(simd => cross_entropy::cross_entropy(simd, problem, plan, workspace)) }
+    }
+
+    unsafe fn lightning(&self, problem: &CheckedLightning, _: &LightningPlan, _: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the operands.
+        unsafe { with_best_simd!(simd => lightning::run(simd, problem)) };
+        Ok(())
     }
 
     unsafe fn write(&self, problem: &CheckedWrite) -> Result<()> {

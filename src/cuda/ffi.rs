@@ -310,6 +310,8 @@ pub struct NarrowParams {
     pub block_columns: Divisor,
     #[doc = " Whether the query rows lie in slots that later tiles need."]
     pub queries_in_ring: i32,
+    #[doc = " Whether the previous kernel lets it start only after its own wait, and writes nothing it reads but\n `run_scores`."]
+    pub inputs_are_final: i32,
     pub slot_bytes: i32,
     pub query_pitch: i32,
     pub result_pitch: i32,
@@ -661,6 +663,144 @@ pub struct TruncateParams {
     pub tokens: i32,
 }
 impl Default for TruncateParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct AddMeansParams {
+    pub keys: RowTensor,
+    pub means: RowTensor,
+    pub heads: Divisor,
+    #[doc = " The first key's place among the compressed ones."]
+    pub first_key: i32,
+    #[doc = " The first key's place among the compressed ones."]
+    pub rows: i32,
+}
+impl Default for AddMeansParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CacheAttendParams {
+    #[doc = " Its K and V are the exact rows."]
+    pub attention: AttentionParams,
+    pub means: RowTensor,
+    pub length: *const CacheLength,
+    #[doc = " The second index of a block counts these first, then the runs of V, and then shares of the means."]
+    pub exact_splits: Divisor,
+    #[doc = " Whether the next kernel counts on its inputs being final when it starts."]
+    pub releases_late: i32,
+    #[doc = " Runs of 128 values in a row of Q."]
+    pub key_runs: Divisor,
+    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
+    pub query_pitch: i32,
+    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
+    pub queries: i32,
+    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
+    pub peaks: i32,
+    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
+    pub weights: i32,
+    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
+    pub values: i32,
+}
+impl Default for CacheAttendParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " What the workspace holds for the whole call. cuBLAS reads the first three as factors."]
+#[repr(C)]
+#[repr(align(16))]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct LossTotals {
+    #[doc = " The largest `scale` of any token so far."]
+    pub common_scale: f32,
+    pub __bindgen_padding_0: [u8; 12usize],
+    pub zero: f32,
+    pub __bindgen_padding_1: [u8; 12usize],
+    pub one: f32,
+    #[doc = " 1 / Dw and 1 / Dn."]
+    pub per_weight: f32,
+    #[doc = " 1 / Dw and 1 / Dn."]
+    pub per_token: f32,
+    pub weight_sum: f32,
+    pub largest_weight: f32,
+    pub scored_tokens: i32,
+}
+#[doc = " What it holds for each token."]
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct TokenState {
+    #[doc = " A logit near the largest, and the sum of exp(logit - reference) over the classes but the target."]
+    pub reference: f32,
+    #[doc = " A logit near the largest, and the sum of exp(logit - reference) over the classes but the target."]
+    pub others: f32,
+    pub target_logit: f32,
+    pub weighted_logits: f32,
+    pub best_logit: f32,
+    pub best_class: i32,
+    pub loss: f32,
+    #[doc = " The token's row of G is `scale` times what is stored. That is `target_gradient` for the target, and for\n other classes (slope * exp(logit - reference) - offset * class weight) * the cap's derivative."]
+    pub scale: f32,
+    #[doc = " The token's row of G is `scale` times what is stored. That is `target_gradient` for the target, and for\n other classes (slope * exp(logit - reference) - offset * class weight) * the cap's derivative."]
+    pub slope: f32,
+    #[doc = " The token's row of G is `scale` times what is stored. That is `target_gradient` for the target, and for\n other classes (slope * exp(logit - reference) - offset * class weight) * the cap's derivative."]
+    pub offset: f32,
+    #[doc = " The token's row of G is `scale` times what is stored. That is `target_gradient` for the target, and for\n other classes (slope * exp(logit - reference) - offset * class weight) * the cap's derivative."]
+    pub target_gradient: f32,
+}
+#[doc = " What every kernel of a call is given. The vectors over classes are null, or f32 and padded to quads."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LossCall {
+    pub totals: *mut LossTotals,
+    pub states: *mut TokenState,
+    pub targets: *const i64,
+    pub bias: *const f32,
+    pub class_weights: *const f32,
+    pub upstream: *const f32,
+    pub loss: *mut f32,
+    pub accuracy: *mut f32,
+    pub predictions: *mut i64,
+    pub status: *mut u32,
+    pub ignore_index: i64,
+    pub tokens: i32,
+    pub classes: i32,
+    #[doc = " 1 if each token has its own upstream gradient, else 0."]
+    pub upstream_step: i32,
+    pub is_mean: i32,
+    pub is_reduced: i32,
+    pub scales_by_probability: i32,
+    pub smoothing: f32,
+    pub softcap: f32,
+    pub z_loss: f32,
+    pub gradient_scale: f32,
+}
+impl Default for LossCall {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[doc = " A row for each token from `first_token` on, with the classes from `first_class` on. Rows are aligned and\n padded to quads."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -685,18 +825,6 @@ impl Default for LossTileParams {
         }
     }
 }
-#[repr(C)]
-#[derive(Debug, Copy, Clone)]
-pub struct AddMeansParams {
-    pub keys: RowTensor,
-    pub means: RowTensor,
-    pub heads: Divisor,
-    #[doc = " The first key's place among the compressed ones."]
-    pub first_key: i32,
-    #[doc = " The first key's place among the compressed ones."]
-    pub rows: i32,
-}
-impl Default for AddMeansParams {
 #[doc = " A tensor's rows from `first` on, counted over its batch entries, tokens and heads."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -717,27 +845,6 @@ impl Default for RowRange {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct CacheAttendParams {
-    #[doc = " Its K and V are the exact rows."]
-    pub attention: AttentionParams,
-    pub means: RowTensor,
-    pub length: *const CacheLength,
-    #[doc = " The second index of a block counts these first, then the runs of V, and then shares of the means."]
-    pub exact_splits: Divisor,
-    #[doc = " Runs of 128 values in a row of Q."]
-    pub key_runs: Divisor,
-    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
-    pub query_pitch: i32,
-    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
-    pub queries: i32,
-    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
-    pub peaks: i32,
-    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
-    pub weights: i32,
-    #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]
-    pub values: i32,
-}
-impl Default for CacheAttendParams {
 pub struct ScaleRowsParams {
     #[doc = " Without a source, the destination gets zeros."]
     pub source: RowRange,
@@ -749,6 +856,120 @@ pub struct ScaleRowsParams {
     pub totals: *const LossTotals,
 }
 impl Default for ScaleRowsParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const kLightningHopperChunk: LightningConstants = 64;
+pub const kLightningHopperSlots: LightningConstants = 4;
+pub const kLightningPortableChunk: LightningConstants = 32;
+pub const kLightningPortableSlots: LightningConstants = 2;
+pub const kLightningRecurrentWarps: LightningConstants = 4;
+pub const kStatusRateOutOfRange: LightningConstants = 64;
+#[doc = " src/cuda/lightning.rs checks those that Rust also defines."]
+pub type LightningConstants = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LightningParams {
+    pub q: RowTensor,
+    pub k: RowTensor,
+    pub v: RowTensor,
+    pub out: RowTensor,
+    #[doc = " Pools whose axes are [slot, head, row]."]
+    pub initial_state: RowTensor,
+    #[doc = " Pools whose axes are [slot, head, row]."]
+    pub final_state: RowTensor,
+    pub rates: *const f32,
+    #[doc = " Null if each sequence has its own batch entry, and its own slot."]
+    pub starts: *const i32,
+    #[doc = " Null if each sequence has its own batch entry, and its own slot."]
+    pub slots: *const i32,
+    pub status: *mut u32,
+    pub sequences: i32,
+    pub slot_count: i32,
+    #[doc = " Of a batch entry."]
+    pub tokens: Divisor,
+    #[doc = " A block's index counts the slices of a state's rows first, then heads, and then sequences."]
+    pub slices: Divisor,
+    #[doc = " A block's index counts the slices of a state's rows first, then heads, and then sequences."]
+    pub heads: Divisor,
+    #[doc = " Whether an empty sequence has a state to move from one pool to the other."]
+    pub moves_states: i32,
+    pub scale: f32,
+}
+impl Default for LightningParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " How long sequences are cut into segments that run side by side."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LightningCuts {
+    pub tokens: Divisor,
+    #[doc = " Sequences up to this length are left whole."]
+    pub longest_whole: i32,
+    #[doc = " A state for each cut and head: the one there, and at a sequence's first cut its initial one."]
+    pub states: *mut f32,
+    #[doc = " A state for each cut and head: the one there, and at a sequence's first cut its initial one."]
+    pub initial_states: *mut f32,
+}
+impl Default for LightningCuts {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[repr(align(64))]
+#[derive(Debug, Copy, Clone)]
+pub struct LightningChunkParams {
+    #[doc = " Of Q, K and V, on Hopper."]
+    pub maps: [TensorMap; 3usize],
+    pub call: LightningParams,
+    pub cuts: LightningCuts,
+    #[doc = " Whether the launch only sums the segment before each cut."]
+    pub summarises: i32,
+    #[doc = " Panels of 64 values of V that a block serves."]
+    pub panels: i32,
+    #[doc = " Bytes in shared memory. The slots start at zero."]
+    pub slot_bytes: i32,
+    #[doc = " Bytes in shared memory. The slots start at zero."]
+    pub scores: i32,
+    #[doc = " Bytes in shared memory. The slots start at zero."]
+    pub score_bytes: i32,
+    #[doc = " Bytes in shared memory. The slots start at zero."]
+    pub barriers: i32,
+}
+impl Default for LightningChunkParams {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LightningCarryParams {
+    pub call: LightningParams,
+    pub cuts: LightningCuts,
+    #[doc = " Whether the launch has blocks for each cut, because there are fewer of those than sequences."]
+    pub goes_by_cuts: i32,
+}
+impl Default for LightningCarryParams {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -856,4 +1077,17 @@ unsafe extern "C" {
     pub fn turbo_fattn_differentiate_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_sum_columns_kernel() -> *const ::std::os::raw::c_void;
     pub fn turbo_fattn_scale_rows_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_recurrent_64_16_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_recurrent_128_16_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_recurrent_64_32_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_recurrent_128_32_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_portable_f16_64_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_portable_f16_128_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_portable_bf16_64_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_portable_bf16_128_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_hopper_f16_64_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_hopper_f16_128_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_hopper_bf16_64_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_hopper_bf16_128_kernel() -> *const ::std::os::raw::c_void;
+    pub fn turbo_fattn_lightning_carry_kernel() -> *const ::std::os::raw::c_void;
 }

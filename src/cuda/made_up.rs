@@ -90,7 +90,11 @@ pub(super) unsafe fn turbo_fattn_locate(pointer: *const c_void, ordinal: &mut i3
     0
 }
 
-pub(super) unsafe fn turbo_fattn_allow_shared_bytes(kernel: *const c_void, bytes: i32) -> i32 {
+pub(super) unsafe fn turbo_fattn_allow_shared_bytes(
+    kernel: *const c_void,
+    bytes: i32,
+    _leaves_room: i32,
+) -> i32 {
     ALLOWED.lock().unwrap().push([kernel.addr(), CURRENT.get()]);
     if bytes <= GPUS[CURRENT.get()].1 << 10 { 0 } else { INVALID_VALUE }
 }

@@ -12,6 +12,7 @@ mod device;
 mod ffi;
 mod graph;
 mod kernels;
+mod lightning;
 mod listing;
 #[cfg(test)]
 pub(crate) mod made_up;

@@ -5,13 +5,14 @@ use std::{ffi::c_void, ptr, sync::Arc, time::Duration};
 use super::device::{gpu, on_device};
 use super::kernels::{self, Launch};
 use super::params::pointer;
-use super::{attention, check, copy, cross_entropy, ffi, merge, shift, write};
+use super::{attention, check, copy, cross_entropy, ffi, lightning, merge, shift, write};
 use crate::backend::Queue;
 use crate::ops::{
-    CheckedAttention, CheckedCopy, CheckedCrossEntropy, CheckedMerge, CheckedShift, CheckedWrite, View,
+    CheckedAttention, CheckedCopy, CheckedCrossEntropy, CheckedLightning, CheckedMerge, CheckedShift,
+    CheckedWrite, View,
 };
 use crate::plan::Gpu;
-use crate::{LossPlan, Plan, Result};
+use crate::{LightningPlan, LossPlan, Plan, Result};
 
 pub(super) struct CudaQueue {
     pub ordinal: usize,
@@ -160,6 +161,16 @@ impl Queue for CudaQueue {
     ) -> Result<()> {
         // SAFETY: the caller's promises pass on.
         on_device(self.ordinal, || unsafe { cross_entropy::launch(self, problem, plan, workspace) })
+    }
+
+    unsafe fn lightning(
+        &self,
+        problem: &CheckedLightning,
+        plan: &LightningPlan,
+        workspace: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promises pass on.
+        on_device(self.ordinal, || unsafe { lightning::launch(self, problem, plan, workspace) })
     }
 
     unsafe fn write(&self, problem: &CheckedWrite) -> Result<()> {

@@ -4,6 +4,7 @@ mod buffer;
 mod cross_entropy;
 mod device;
 mod graph;
+mod lightning;
 mod operators;
 mod stream;
 

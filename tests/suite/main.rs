@@ -34,6 +34,7 @@ mod encoders;
 mod hard_cases;
 mod instances;
 mod large;
+mod lightning;
 mod log_sum_exp;
 mod magnitudes;
 mod merge;
@@ -59,6 +60,7 @@ fn main() -> ExitCode {
         streams::FIRST_CALL,
         settings::FROM_ENVIRONMENT,
         encoders::FROM_ENVIRONMENT,
+        lightning::FIRST_CALL,
         cross_entropy::FIRST_CALL,
         cross_entropy::WITHOUT_CUBLAS,
     ]) {
@@ -74,6 +76,7 @@ fn main() -> ExitCode {
         settings::register,
         cross_entropy::register,
         instances::register,
+        lightning::register,
         prefill::register,
         sequences::register,
         paging::register,

@@ -7,7 +7,7 @@
 mod cache;
 mod column;
 mod output;
-mod products;
+pub(super) mod products;
 mod sequence;
 mod softmax;
 mod task;

@@ -10,8 +10,7 @@ use crate::cpu::memory::{Scratch, row, row_mut, runs, slice, slice_mut, store_wo
 use crate::cpu::rotation::unrotate;
 use crate::cpu::simd::Simd;
 use crate::limits::MAX_VALUE_DIM;
-use crate::ops::CheckedAttention;
-use crate::ops::View;
+use crate::ops::{CheckedAttention, View};
 use crate::spec::turbo::BLOCK;
 
 /// Writes a column's row of the output, and its log-sum-exp. `totals` are its weighted values, as V stores

@@ -4,7 +4,7 @@ mod product;
 mod tokens;
 
 use super::decode::decode;
-use super::encode::encode_run;
+use super::encode::encode_plain;
 use super::memory::{row, row_index, row_mut, runs, slice, slice_mut};
 use super::simd::Simd;
 use super::threads::for_each_task;
@@ -100,7 +100,7 @@ fn store(format: Format, values: &[f32], bytes: &mut [u8]) {
     for (values, run) in values.chunks(BLOCK).zip(runs(format, values.len())) {
         let mut block = [0.0; BLOCK];
         block[..values.len()].copy_from_slice(values);
-        encode_run(format, &mut block, false, &mut bytes[run]);
+        encode_plain(format, &mut block, false, &mut bytes[run]);
     }
 }
 
@@ -117,7 +117,7 @@ unsafe fn copy_row<S: Simd>(simd: S, source: Option<RowsAt>, (destination, first
     for (from, to) in runs(source.layout.format, layout.dim()).zip(runs(layout.format, layout.dim())) {
         let mut values = [0.0; BLOCK];
         decode(simd, source.layout.format, &read[from], &mut values);
-        encode_run(layout.format, &mut values, false, &mut written[to]);
+        encode_plain(layout.format, &mut values, false, &mut written[to]);
     }
 }
 
