@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use half::f16;
 use safetensors::tensor::{Dtype, Metadata, TensorView};
@@ -79,6 +79,22 @@ fn naming<T>(path: &Path, result: Result<T>) -> Result<T> {
     result.map_err(|error| Error::new(error.kind(), format!("{}: {error}", path.display())))
 }
 
+/// Opening a pipe would wait for its other end, and renaming over a device would destroy it.
+fn refuse_special_file(path: &Path) -> Result<()> {
+    let is_special = path.metadata().is_ok_and(|metadata| !metadata.is_file());
+    ensure!(!is_special, Io, "it is not a regular file, but a directory, a pipe, a socket or a device");
+    Ok(())
+}
+
+/// Where a save goes. A link keeps pointing at the file, even if that is yet to be made.
+fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    path.canonicalize().or_else(|cause| match (cause.kind(), path.read_link()) {
+        (io::ErrorKind::NotFound, Ok(target)) => follow_links(&path.with_file_name(target)),
+        (io::ErrorKind::NotFound, Err(_)) => std::path::absolute(path),
+        _ => Err(cause),
+    })
+}
+
 impl KvCache {
     /// Writes its tokens to a safetensors file that only the user can read. An earlier file is replaced only once
     /// the new one is whole on the disk. It waits for the stream.
@@ -97,6 +113,7 @@ impl KvCache {
     }
 
     fn write_file(&self, path: &Path) -> Result<()> {
+        refuse_special_file(path)?;
         let Store { exact, compressed, means, .. } = &self.store;
         let sections =
             sections((exact.each_ref(), compressed.each_ref(), means.as_ref()), self.read_length()?);
@@ -121,8 +138,7 @@ impl KvCache {
             (name, TensorView::new(dtype, shape, bytes).expect("the pieces have the shape's bytes"))
         });
 
-        // A link keeps pointing at the file.
-        let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(io_error)?;
+        let path = follow_links(path).map_err(io_error)?;
         let unfinished = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path)).map_err(io_error)?;
         safetensors::serialize_to_file(tensors, Some(fields), unfinished.path()).map_err(io_error)?;
         unfinished.reopen().and_then(|file| file.sync_all()).map_err(io_error)?;
@@ -130,6 +146,7 @@ impl KvCache {
     }
 
     fn read_file(&mut self, path: &Path) -> Result<()> {
+        refuse_special_file(path)?;
         let mut file = File::open(path).map_err(io_error)?;
         let (header, data_bytes) = read_header(&mut file)?;
         let length = self.check_header(&header)?;

@@ -1,6 +1,7 @@
 //! Saving and loading.
 
-use std::{fs, path::Path};
+use std::os::unix::fs::{FileTypeExt, symlink};
+use std::{fs, path::Path, process::Command};
 
 use safetensors::tensor::TensorView;
 use turbo_fattn::Format::{Q8_0, Turbo3, Turbo4};
@@ -17,7 +18,11 @@ const VERSION_1: &[u8] = include_bytes!("../../fixtures/cache-version-1.safetens
 pub fn register(suite: &mut Suite) {
     tests!(suite, DEVICES, [a_version_1_file_loads, a_bad_file_is_refused_and_changes_nothing]);
     tests!(suite, GPU, [both_devices_store_the_same_bytes_and_load_each_others]);
-    tests!(suite, HOST, [a_failed_save_leaves_the_earlier_file, any_name_will_do]);
+    tests!(
+        suite,
+        HOST,
+        [a_failed_save_leaves_the_earlier_file, a_pipe_is_refused_and_left_alone, any_name_will_do]
+    );
 }
 
 fn fixture_case() -> Case {
@@ -159,11 +164,22 @@ fn a_failed_save_leaves_the_earlier_file(target: &Target) -> Outcome {
     Ok(())
 }
 
+fn a_pipe_is_refused_and_left_alone(target: &Target) -> Outcome {
+    let (folder, mut model) = (tempfile::tempdir()?, Model::new(target, fixture_case())?);
+    let pipe = folder.path().join("pipe");
+    target.expect(Command::new("mkfifo").arg(&pipe).status()?.success(), "the pipe is made");
+    target.expect_error(model.cache.save(&pipe), ErrorKind::Io, &["not a regular file"]);
+    target.expect(pipe.metadata()?.file_type().is_fifo(), "it is still a pipe");
+    target.expect_error(model.cache.load(&pipe), ErrorKind::Io, &["not a regular file"]);
+    Ok(())
+}
+
 fn any_name_will_do(target: &Target) -> Outcome {
     let (folder, mut model) = (tempfile::tempdir()?, Model::new(target, fixture_case())?);
     let (path, link) = (folder.path().join("my cache – $1 'é'.SAFETENSORS"), folder.path().join("latest"));
-    model.cache.save(&path)?;
-    std::os::unix::fs::symlink(&path, &link)?;
+    symlink(path.strip_prefix(&folder)?, &link)?;
+    // The first save makes the link's file, and the second replaces it.
+    model.cache.save(&link)?;
     model.append(7)?;
     model.cache.save(&link)?;
     model.cache.clear()?;
