@@ -2,7 +2,7 @@
 
 use turbo_fattn::ErrorKind::{Invalid, OutOfMemory, Unsupported};
 use turbo_fattn::Format::{F32, Q8_0, Turbo4};
-use turbo_fattn::{Buffer, KvCache, Layout, Rope, RopeStyle, Tensor, TensorMut};
+use turbo_fattn::{Buffer, Device, KvCache, Layout, Path, Rope, RopeStyle, Settings, Tensor, TensorMut};
 
 use super::model::{Model, case};
 use crate::harness::{Case, DEVICES, Outcome, Suite, Target};
@@ -13,6 +13,8 @@ pub fn register(suite: &mut Suite) {
 
 fn bad_descriptions(target: &Target) -> Outcome {
     let sized = |heads, dim| KvCache::builder(heads, dim).capacity(100);
+    let path = Some(if target.stream.device() == Device::Cpu { Path::Mma } else { Path::Cpu });
+    let elsewhere = Settings { path, ..Settings::default() };
     for (builder, kind, words) in [
         (KvCache::builder(2, 128), Invalid, "capacity"),
         (sized(2, 128).capacity(0), Invalid, "capacity"),
@@ -27,6 +29,9 @@ fn bad_descriptions(target: &Target) -> Outcome {
         (sized(2, 128).formats(F32, Turbo4), Unsupported, "f32"),
         (sized(2, 128).window(0), Invalid, "window"),
         (sized(2, 128).softcap(-1.0), Invalid, "softcap"),
+        (sized(2, 128).sinks(&[]), Invalid, "sinks"),
+        (sized(2, 128).sinks(&[0.0; 3]), Invalid, "sinks"),
+        (sized(2, 128).settings(&elsewhere), Unsupported, "path is forced"),
     ] {
         target.expect_error(builder.build(&target.stream), kind, &[words]);
     }
