@@ -23,12 +23,25 @@ DEVICE int sequence_with_token(const LightningParams& call, int token) {
   return low;
 }
 
+// That search needs starts that ascend, so with any others nothing is cut. Every lane must call it.
+DEVICE bool starts_ascend(const LightningParams& call) {
+  if (!call.starts) return true;
+  bool ascend = true;
+#pragma unroll 1
+  for (int index = lane_index(); index < call.sequences; index += 32) {
+    ascend &= call.starts[index] <= call.starts[index + 1];
+  }
+  return __all_sync(kAllLanes, ascend);
+}
+
 class CutSequence : public Sequence {
  public:
   DEVICE CutSequence(const LightningParams& call, const LightningCuts& cuts, int index, int head)
       : Sequence(call, index, head),
         first_cut_(divide(batch * call.tokens.value + first_token, cuts.tokens)),
-        segments_(runs() && length > cuts.longest_whole ? divide(length - 1, cuts.tokens) + 1 : 1) {}
+        segments_(runs() && length > cuts.longest_whole && starts_ascend(call)
+                      ? divide(length - 1, cuts.tokens) + 1
+                      : 1) {}
 
   static DEVICE int index_at_cut(const LightningParams& call, const LightningCuts& cuts, int cut) {
     return sequence_with_token(call, (cut + 1) * cuts.tokens.value);

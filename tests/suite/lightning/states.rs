@@ -11,7 +11,7 @@ use crate::harness::{Outcome, Suite, Target, UNFORCED};
 pub fn register(suite: &mut Suite) {
     tests!(suite, PLANNED, [prefill_hands_its_state_to_decode, large_numbers_of_decode_steps_do_not_drift]);
     tests!(suite, UNFORCED, [only_the_named_slots_change, slots_out_of_range, negative_rates]);
-    tests!(suite, UNFORCED, [starts_out_of_range, shared_slots_stay_inside_the_pool]);
+    tests!(suite, UNFORCED, [starts_out_of_range, padded_starts, shared_slots_stay_inside_the_pool]);
 }
 
 /// Runs `whole` in calls that each take the next tokens of each sequence. The pool stays on the device, and
@@ -115,6 +115,25 @@ fn starts_out_of_range(target: &Target) -> Outcome {
             let (results, _) = problem.run(&target.stream)?;
             let is_contained = results.status == LENGTH_OUT_OF_RANGE && results.out.guards_are_intact();
             target.expect(is_contained, format_args!("starts {starts:?} are reported and contained"));
+        }
+    }
+    Ok(())
+}
+
+/// A graph has room for more sequences than are live, and the rest of `starts` is not kept in order.
+fn padded_starts(target: &Target) -> Outcome {
+    for count in [8, 70] {
+        let mut lengths = vec![150, 400];
+        lengths.resize(count, 0);
+        for case in (Case { dims: DIMS[1], ..Case::ragged(&lengths) }).split(6).on_each_kernel(target) {
+            for (first, padding) in [(3, 0), (3, -1), (count / 2, 0)] {
+                let mut problem = Problem::new(&case);
+                problem.starts[first..].fill(padding);
+                let (mut results, plan) = problem.run(&target.stream)?;
+                let status = std::mem::take(&mut results.status);
+                target.expect(status == LENGTH_OUT_OF_RANGE, "starts that descend are reported");
+                target.note(format_args!("{:?}", problem.starts), problem.judge(&results, plan.path()));
+            }
         }
     }
     Ok(())
