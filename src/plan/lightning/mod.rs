@@ -7,6 +7,7 @@ use std::fmt;
 
 use super::{Gpu, Target, log_line_once, workspace::DEFAULT_LIMIT};
 use crate::error::{Result, ensure};
+use crate::limits::MAX_ROWS;
 use crate::ops::CheckedLightning;
 use crate::{Format, Layout, Path, Settings};
 
@@ -104,7 +105,9 @@ pub struct LightningPlan {
 impl LightningPlan {
     pub(crate) fn new(problem: &CheckedLightning, target: Target<'_>, settings: &Settings) -> Result<Self> {
         // Small blocks move a state sooner, and large ones spend less on each token.
-        let recurrent_rows = if problem.most_tokens <= 2 { 16 } else { 32 };
+        // At the limit on states, a grid has too few of the small ones.
+        let is_at_limit = problem.sequences * problem.heads() == MAX_ROWS;
+        let recurrent_rows = if problem.most_tokens <= 2 && !is_at_limit { 16 } else { 32 };
         let plain = |path| Self { path, chunked: None, recurrent_rows, splits: 1, workspace_bytes: 0 };
         if let Some(path) = settings.path {
             let is_on_cpu = matches!(target, Target::Cpu { .. });

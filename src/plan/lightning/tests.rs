@@ -2,6 +2,7 @@
 
 use super::{Chunked, LightningPlan};
 use crate::Format::{self, Bf16, F16};
+use crate::limits::MAX_ROWS;
 use crate::plan::tests::{card, cards};
 use crate::plan::{Gpu, Target};
 use crate::{Layout, Lightning, MemoryMut, Path, Settings, Tensor};
@@ -79,5 +80,13 @@ fn the_workspace_holds_the_cuts_and_never_shrinks() {
                 assert!(lengths.iter().all(|&tokens| counts.map(|count| bytes(count, tokens)).is_sorted()));
             }
         }
+    }
+}
+
+#[test]
+fn decoding_the_most_sequences_fits_in_a_grid() {
+    for (count, heads) in [(MAX_ROWS, 1), (MAX_ROWS - 1, 1), (MAX_ROWS / 64, 64)] {
+        let plan = plan(&card("H100"), F16, [1, 1, heads, 128], Some(count), &Settings::default());
+        assert!(i32::try_from(count * heads * (128 / plan.recurrent_rows)).is_ok(), "{count} x {heads}");
     }
 }
