@@ -142,6 +142,12 @@ impl tfa_cross_entropy_params {
             }
             if has(TFA_LOSS_UPSTREAM_PER_TOKEN) {
                 call = call.upstream(Upstream::PerToken(self.upstream.input()));
+            } else if reduction == Reduction::None && self.upstream.bytes > size_of::<f32>() {
+                // Its first value would pass for every token's.
+                return Err(invalid!(
+                    "upstream: it has {} bytes, so set TFA_LOSS_UPSTREAM_PER_TOKEN, or give 4 for a scalar",
+                    self.upstream.bytes
+                ));
             } else if self.upstream.is_given() {
                 call = call.upstream(Upstream::Scalar(self.upstream.input()));
             }

@@ -136,6 +136,15 @@ static void a_target_that_is_no_class_is_reported(void) {
   CHECK(read_status(params.status_word) == TFA_ROW_OUT_OF_RANGE);
 }
 
+static void upstream_for_each_token_is_not_taken_as_a_scalar(void) {
+  tfa_cross_entropy_params params = loss_alone();
+  params.reduction = TFA_REDUCTION_NONE;
+  params.upstream = new_memory(upstream, sizeof upstream);
+  CHECK_REFUSED(tfa_cross_entropy(&params), TFA_INVALID, "TFA_LOSS_UPSTREAM_PER_TOKEN");
+  params.upstream.bytes = sizeof(float);
+  run(params, 1);
+}
+
 #define CHECK_BROKEN(field, value, text)                          \
   do {                                                            \
     tfa_cross_entropy_params broken = sound;                      \
@@ -164,6 +173,7 @@ int main(void) {
   every_field_reaches_the_operator();
   zeros_are_the_defaults();
   a_target_that_is_no_class_is_reported();
+  upstream_for_each_token_is_not_taken_as_a_scalar();
   bad_fields_are_refused();
   puts("cross_entropy: passed");
   return 0;
