@@ -163,9 +163,6 @@ typedef struct {
   Divisor block_columns;
   /** Whether the query rows lie in slots that later tiles need. */
   int32_t queries_in_ring;
-  /** Whether the previous kernel lets it start only after its own wait, and writes nothing it reads but
-   * `run_scores`. */
-  int32_t inputs_are_final;
   int32_t slot_bytes, query_pitch, result_pitch;
 } NarrowParams;
 

@@ -33,7 +33,8 @@ template <Format kStored, int kBatch>
 __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams params) {
   __shared__ Softmax warp_states[kMergeWarps];
   __shared__ float4 warp_values[kMergeWarps][32];
-  allow_next_kernel();
+  // A cache's next kernel would crowd into whatever room the main kernel leaves, and be slow there.
+  if (!params.joined.data) allow_next_kernel();
 
   // The main kernel let this one start only after its own wait, so the lengths and the list are final. But
   // until this one's wait, the L1 cache may hold an earlier call's.
@@ -74,6 +75,7 @@ __global__ void __maxnreg__(64) merge(const __grid_constant__ AttentionParams pa
   }
 
   await_previous_kernel();
+  if (params.joined.data) allow_next_kernel();
 #pragma unroll 1
   for (; count > 0;
        count -= kBatch, partials.states += kBatch, partials.values += kBatch * partials.kRunBytes) {

@@ -127,7 +127,7 @@ DEVICE void store_run_scores(const AttentionParams& params, const QueryBlock& qu
 
 // Few registers, so that the main kernel can set itself up beside it.
 __global__ void __maxnreg__(64) begin_attention(const __grid_constant__ CacheAttendParams params) {
-  if (!params.releases_late) allow_next_kernel();
+  allow_next_kernel();
   const AttentionParams& attention = params.attention;
   const QueryBlock queries(params);
   const int exact_blocks = attention.value_runs * params.exact_splits.value, warp_row = threadIdx.x / 32 * 8;
@@ -152,7 +152,6 @@ __global__ void __maxnreg__(64) begin_attention(const __grid_constant__ CacheAtt
       reinterpret_cast<const int*>(&params)[word];
   prefetch(reinterpret_cast<const char*>(params.length) + (touched & 4));
   await_previous_kernel();
-  allow_next_kernel();
 
   RowDots product;
   product.load(row, attention.k.dim);

@@ -55,8 +55,6 @@ typedef struct {
   const CacheLength* length;
   /** The second index of a block counts these first, then the runs of V, and then shares of the means. */
   Divisor exact_splits;
-  /** Whether the next kernel counts on its inputs being final when it starts. */
-  int32_t releases_late;
   /** Runs of 128 values in a row of Q. */
   Divisor key_runs;
   /** Bytes from one staged query to the next, and byte offsets in shared memory. */

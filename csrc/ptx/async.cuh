@@ -32,13 +32,6 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
-// For a kernel that reads before that: the L1 cache may still hold what an earlier one read.
-DEVICE void forget_cached_reads() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("fence.acquire.gpu;" ::: "memory");
-#endif
-}
-
 DEVICE void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -80,7 +80,9 @@ impl KvCache {
     /// Turns the first staged keys, and returns them.
     fn turn(&self, staging: &mut Staging<'_>, count: usize) -> Result<View> {
         let keys = &mut staging.decoded[0];
-        Shift::new(keys.tensor_mut(0..count), &staging.offsets, staging.rope).run(&self.stream)?;
+        Shift::new(keys.tensor_mut(0..count), &staging.offsets, staging.rope)
+            .encoder(self.encoder)
+            .run(&self.stream)?;
         Ok(keys.view().slice(1, &(0..count)))
     }
 

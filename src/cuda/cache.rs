@@ -13,7 +13,7 @@ use crate::spec::kernels::{
     CACHE_COLUMNS, CACHE_WARPS, CHUNK_ROWS, CHUNK_VALUE_BYTES, CHUNK_WEIGHT_BYTES, COMPRESS_BYTES,
 };
 use crate::spec::turbo::BLOCK;
-use crate::{Plan, Result, plan};
+use crate::{Plan, Result};
 
 const _: () = assert!(size_of::<ffi::CacheLength>() == size_of::<CacheLength>());
 
@@ -118,11 +118,6 @@ impl CacheQueue for CudaQueue {
             length: pointer(call.length.address()),
             exact_splits: divisor(splits),
             query_pitch: query_pitch as i32,
-            releases_late: plan
-                .passes()
-                .next()
-                .is_some_and(|pass| matches!(pass.kernel, plan::Kernel::Narrow(_)))
-                .into(),
             key_runs: divisor(key_runs),
             queries: queries as i32,
             peaks: peaks as i32,

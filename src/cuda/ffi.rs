@@ -310,8 +310,6 @@ pub struct NarrowParams {
     pub block_columns: Divisor,
     #[doc = " Whether the query rows lie in slots that later tiles need."]
     pub queries_in_ring: i32,
-    #[doc = " Whether the previous kernel lets it start only after its own wait, and writes nothing it reads but\n `run_scores`."]
-    pub inputs_are_final: i32,
     pub slot_bytes: i32,
     pub query_pitch: i32,
     pub result_pitch: i32,
@@ -700,8 +698,6 @@ pub struct CacheAttendParams {
     pub length: *const CacheLength,
     #[doc = " The second index of a block counts these first, then the runs of V, and then shares of the means."]
     pub exact_splits: Divisor,
-    #[doc = " Whether the next kernel counts on its inputs being final when it starts."]
-    pub releases_late: i32,
     #[doc = " Runs of 128 values in a row of Q."]
     pub key_runs: Divisor,
     #[doc = " Bytes from one staged query to the next, and byte offsets in shared memory."]

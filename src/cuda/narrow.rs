@@ -32,7 +32,6 @@ pub(super) fn params(
         result_rows: memory.result_rows as i32,
         block_columns: divisor(memory.block_columns),
         queries_in_ring: memory.queries_in_ring.into(),
-        inputs_are_final: problem.joined.is_some().into(),
         slot_bytes: memory.slot_bytes as i32,
         query_pitch: memory.query_pitch as i32,
         result_pitch: memory.result_pitch as i32,

@@ -44,7 +44,8 @@ pub(crate) struct CheckedAttention {
     pub unrotate_output: bool,
     /// f32 `[1, queries, q heads, runs]`: the scores in base 2 with the mean keys that a cache has subtracted.
     pub run_scores: Option<View>,
-    /// f32 `[1, queries, q heads, ..]`: partial results over a cache's exact rows, which a GPU's merge adds.
+    /// f32 `[1, queries, q heads, ..]`: where a cache's two results meet. On a GPU it has those over the exact
+    /// rows, which the merge adds. The CPU leaves this call's log-sum-exp there.
     pub joined: Option<View>,
 }
 

@@ -36,18 +36,21 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
   Keys::fill_table(params.k_table);
   if constexpr (kValue != kKey) Values::fill_table(params.v_table);
   __syncthreads();
-  if (params.inputs_are_final) {
-    forget_cached_reads();
-  } else {
-    await_previous_kernel();
-    allow_next_kernel();
-  }
+  await_previous_kernel();
+  allow_next_kernel();
 
   // Q goes first, and only one tile a team follows it, since loads wait behind those queued before them.
   stager.load();
   const FaultCheck<kTileKeys> faults(attention, work);
   if (guesses && work.settle(attention, kTileKeys)) schedule.count_turns();
   ring.start();
+  // A call with these has no mask tensor, so its schedule is final.
+  const bool has_run_scores = __builtin_expect(attention.run_scores.data != nullptr, false);
+  const auto load_run_score = [&](int index) {
+    return index < schedule.size() ? lane_run_score<kTiles>(attention, work, role, schedule[index].first_key)
+                                   : 0;
+  };
+  float run_score = has_run_scores ? load_run_score(0) : 0;
   const bool saw_hidden = schedule.summarise();
   stager.finish(QueryStore<Keys>{params});
   const float starting_sum = schedule.conclude(saw_hidden, faults, role.member == 0);
@@ -61,16 +64,6 @@ __global__ void __maxnreg__(kRegisters) attend_narrow(const __grid_constant__ Na
   for (int slot = 1; slot < params.lead; ++slot) {
     ring.fill(slot, slot < tiles, [&] { return schedule[slot].first_key; });
   }
-
-  if (params.inputs_are_final) {
-    await_previous_kernel();
-    allow_next_kernel();
-  }
-  const bool has_run_scores = __builtin_expect(attention.run_scores.data != nullptr, false);
-  const auto load_run_score = [&](int index) {
-    return index < tiles ? lane_run_score<kTiles>(attention, work, role, schedule[index].first_key) : 0;
-  };
-  float run_score = has_run_scores ? load_run_score(0) : 0;
 
   Accumulator<Values, kTiles> accumulator(starting_sum);
   uint32_t masked_tiles = 0;

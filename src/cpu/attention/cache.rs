@@ -25,7 +25,7 @@ pub unsafe fn attend_cache<S: Simd>(
     plan: &Plan,
     workspace: usize,
 ) {
-    let (exact, log_sum_exp) = (&call.exact, call.compressed.joined.map(|room| room.slice(3, &(0..1))));
+    let exact = &call.exact;
     let multiply_adds =
         exact.q.layout.rows() * RING_TOKENS * (exact.q.layout.dim() + exact.stored_value_dim());
     let schedule = Schedule {
@@ -41,8 +41,8 @@ pub unsafe fn attend_cache<S: Simd>(
         if let Some(means) = &call.means {
             score_means(simd, &call.compressed, means);
         }
-        attend(simd, &CheckedAttention { log_sum_exp, ..call.compressed }, plan, workspace);
-        schedule.attend(simd, &Sequence::new(exact, 0).of_exact_rows(length, log_sum_exp));
+        attend(simd, &call.compressed, plan, workspace);
+        schedule.attend(simd, &Sequence::new(exact, 0).of_exact_rows(length, call.compressed.joined));
     }
 }
 

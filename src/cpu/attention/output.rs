@@ -25,10 +25,15 @@ pub unsafe fn finish(problem: &CheckedAttention, column: &Column, softmax: Softm
         f64::from(unsafe { words::<f32>(sinks, 0) }[column.index[2]])
     });
     let offset = column.score_offset(problem);
+    let level = || log_add_exp(offset + f64::from(softmax.max) + softmax.sum.ln(), sink);
     if let Some(log_sum_exp) = &problem.log_sum_exp {
-        let of_keys = offset + f64::from(softmax.max) + softmax.sum.ln();
         // SAFETY: the caller vouches for it.
-        unsafe { store_word(log_sum_exp, column.index, log_add_exp(of_keys, sink) as f32) };
+        unsafe { store_word(log_sum_exp, column.index, level() as f32) };
+    }
+    if let Some(joined) = &problem.joined {
+        // In f32, a huge score would round the sum away.
+        // SAFETY: the caller vouches for it.
+        unsafe { row_mut(joined, column.index)[..size_of::<f64>()].copy_from_slice(&level().to_ne_bytes()) };
     }
     // SAFETY: the caller vouches for it.
     let row = unsafe { row_mut(&problem.out, column.index) };
@@ -52,7 +57,7 @@ pub unsafe fn finish(problem: &CheckedAttention, column: &Column, softmax: Softm
 /// Adds to a column's sums the result over other keys that is in its row of the output.
 ///
 /// # Safety
-/// As for [`finish`], and `log_sum_exp` must have that result's.
+/// As for [`finish`], and each row of `log_sum_exp` must start with that result's, in f64.
 #[inline(always)]
 pub unsafe fn join_output<S: Simd>(
     simd: S,
@@ -64,7 +69,8 @@ pub unsafe fn join_output<S: Simd>(
 ) {
     // SAFETY: the caller vouches for it.
     let (level, earlier) = unsafe { (row(log_sum_exp, column.index), row(&problem.out, column.index)) };
-    let level = f64::from(bytemuck::pod_read_unaligned::<f32>(level)) - column.score_offset(problem);
+    let level =
+        bytemuck::pod_read_unaligned::<f64>(&level[..size_of::<f64>()]) - column.score_offset(problem);
     softmax.raise(level as f32, totals);
     let (weight, out) = ((level - f64::from(softmax.max)).exp(), &problem.out.layout);
     softmax.sum += weight;

@@ -19,6 +19,7 @@ pub fn register(suite: &mut Suite) {
             a_run_stores_its_mean_key,
             it_takes_a_tenth_more_than_its_blocks,
             huge_values_saturate,
+            huge_tied_scores_share_the_weight,
         ]
     );
     tests!(suite, PATHS, [a_large_bias_is_restored_exactly, a_bad_token_reaches_only_its_queries]);
@@ -136,6 +137,19 @@ fn it_takes_a_tenth_more_than_its_blocks(target: &Target) -> Outcome {
             format_args!("{format}: {bytes} for {blocks}"),
         );
     }
+    Ok(())
+}
+
+/// Powers of two keep every score exact, and so tied.
+fn huge_tied_scores_share_the_weight(target: &Target) -> Outcome {
+    let mut model = Model::new(target, case((Q8_0, Q8_0), 1000))?;
+    let (mut rows, mut q) = (model.new_rows(1000), model.new_queries(1));
+    rows[0].repeat(&[1.0; 128]);
+    q.repeat(&[(1u32 << 30) as f32; 128]);
+    model.give(&rows)?;
+    model.tokens = saved_cache::tokens(&file_of(&model.cache)?)?;
+    let out = model.run(&q)?.ok_or("the call was refused")?;
+    model.judge(&q, &out);
     Ok(())
 }
 
