@@ -143,7 +143,8 @@
 #define TFA_PAGE_OUT_OF_RANGE 8
 
 // Status word bit: a sequence's length was negative or past its room, and its queries gave NaN. Or the
-// starts of ragged queries descended or left Q, and all of them did.
+// starts of ragged queries descended or left Q, and all of them did. Lightning attention skips only
+// the sequence.
 #define TFA_LENGTH_OUT_OF_RANGE 16
 
 // Status word bit: a decay rate of lightning attention was negative or NaN. That head gave NaN, and kept its

@@ -13,7 +13,8 @@ pub const TFA_ROW_OUT_OF_RANGE: u32 = 4;
 /// copied.
 pub const TFA_PAGE_OUT_OF_RANGE: u32 = 8;
 /// Status word bit: a sequence's length was negative or past its room, and its queries gave NaN. Or the
-/// starts of ragged queries descended or left Q, and all of them did.
+/// starts of ragged queries descended or left Q, and all of them did. Lightning attention skips only
+/// the sequence.
 pub const TFA_LENGTH_OUT_OF_RANGE: u32 = 16;
 /// Status word bit: a decay rate of lightning attention was negative or NaN. That head gave NaN, and kept its
 /// states.

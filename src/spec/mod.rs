@@ -43,7 +43,8 @@ pub mod status {
     /// A page number was outside the pool. Queries that see that page gave NaN, or it was not copied.
     pub const PAGE_OUT_OF_RANGE: u32 = 8;
     /// A sequence with queries had a negative length or one past its room, and they gave NaN. Or the starts of
-    /// ragged queries descended or left Q, and all of them did. Lightning attention skips only the sequence.
+    /// ragged queries descended or left Q, and all of them did. Lightning attention skips only the
+    /// sequence.
     pub const LENGTH_OUT_OF_RANGE: u32 = 16;
     /// A decay rate of lightning attention was negative or NaN. That head gave NaN, and kept its states.
     pub const RATE_OUT_OF_RANGE: u32 = 64;

@@ -45,6 +45,15 @@ fn lightning_gives_the_right_values() {
 }
 
 #[test]
+fn the_readme_sample_compiles() {
+    let (_, rest) = include_str!("../../README.md").split_once("```c").unwrap();
+    let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/readme.c");
+    std::fs::write(path, format!("{}int main(void) {{ return 0; }}\n", rest.split_once("```").unwrap().0))
+        .unwrap();
+    assert_eq!(output_of(&mut program::build(path, Language::C11, &[])), "");
+}
+
+#[test]
 fn bad_input_is_refused() {
     passes_in_both_languages("errors");
 }

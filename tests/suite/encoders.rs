@@ -5,7 +5,7 @@ use std::array::from_fn;
 use fastrand::Rng;
 use turbo_fattn::Encoder::{self, Nearest, Search};
 use turbo_fattn::Format::{self, Bf16, F16, F32, Q4_0, Q8_0, Turbo2, Turbo3, Turbo4};
-use turbo_fattn::{Append, Path};
+use turbo_fattn::{Append, MmaKernel, Path};
 
 use crate::codec::{Operator, first_difference, random_rows, transform};
 use crate::harness::child::Child;
@@ -164,7 +164,13 @@ fn longer_heads_keep_their_padding_quiet(target: &Target) -> Outcome {
 
 fn attention_reads_paired_codes(target: &Target) -> Outcome {
     let rng = &mut Rng::with_seed(6);
-    for pair in target.sample_pairs().into_iter().filter(|(k, v)| k.is_turbo() || v.is_turbo()) {
+    let pairs: Vec<_> =
+        target.sample_pairs().into_iter().filter(|(k, v)| k.is_turbo() || v.is_turbo()).collect();
+    target.expect(
+        !pairs.is_empty() || target.kernel == Some(MmaKernel::Wide),
+        "only the wide kernel may lack turbo",
+    );
+    for pair in pairs {
         for (turn, (dim, queries)) in [(64, 1), (64, 70), (32, 3), (40, 5)].into_iter().enumerate() {
             for (query_rotated, output_rotated) in
                 [(false, false), (true, false), (false, true), (true, true)]

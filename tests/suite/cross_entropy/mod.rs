@@ -31,7 +31,7 @@ pub fn refusal(device: Device) -> Option<turbo_fattn::Error> {
 
 /// The formats that the device multiplies.
 fn formats(target: &crate::harness::Target) -> Vec<Format> {
-    let has_bf16 = target.stream.device() == Device::Cpu || !target.is_built_for_sm_75();
+    let has_bf16 = !target.is_built_for_sm_75();
     [Format::Bf16, Format::F16, Format::F32]
         .into_iter()
         .filter(|&format| has_bf16 || format != Format::Bf16)

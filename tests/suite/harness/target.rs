@@ -163,10 +163,14 @@ impl Target {
 
     /// The plan for the shape and settings of a case, without its options or any memory.
     pub fn plan(&self, case: &Case) -> turbo_fattn::Result<Plan> {
+        self.plan_with(case, &self.settings(case))
+    }
+
+    fn plan_with(&self, case: &Case, settings: &Settings) -> turbo_fattn::Result<Plan> {
         let tensor = |format, shape| Tensor::placeholder(Layout::packed(format, shape));
         let [k_shape, v_shape] = case.cache_shapes();
         Attention::new(tensor(case.q, case.q_shape()), tensor(case.k, k_shape), tensor(case.v, v_shape))
-            .settings(&self.settings(case))
+            .settings(settings)
             .plan(self.stream.device(), Layout::packed(case.out, case.out_shape()))
     }
 
@@ -177,7 +181,8 @@ impl Target {
     }
 
     pub fn is_built_for_sm_75(&self) -> bool {
-        self.plan(&Case::new((Bf16, Bf16))).is_err_and(|error| error.to_string().contains("sm_75"))
+        self.plan_with(&Case::new((Bf16, Bf16)), &Settings { path: Some(Path::Mma), ..Settings::default() })
+            .is_err_and(|error| error.to_string().contains("sm_75"))
     }
 
     /// Every pair of formats that this path has.
