@@ -44,7 +44,9 @@ impl Lightning<'_> {
         if settings.log {
             plan.log_once(&problem);
         }
-        if problem.sequences * problem.heads() == 0 {
+        // Sequences without tokens take no memory, so there may be millions. Ragged ones have starts to check.
+        let is_idle = problem.q.layout.rows() == 0 && problem.starts.is_none() && !problem.moves_states();
+        if is_idle || problem.sequences * problem.heads() == 0 {
             return Ok(());
         }
         // SAFETY: every operand was admitted, and the plan was made for this problem and device.

@@ -1,12 +1,13 @@
 //! Shapes, rates and magnitudes, against the f64 recurrence.
 
-use turbo_fattn::Format;
+use turbo_fattn::limits::MAX_ROWS;
+use turbo_fattn::{Format, Layout, Lightning, MemoryMut, Tensor, TensorMut};
 
 use super::PLANNED;
 use super::case::{Case, DIMS, States, refuses_bf16};
 use super::judge::check;
 use super::problem::Problem;
-use crate::harness::{Outcome, Placement, Suite, Target, UNFORCED};
+use crate::harness::{HOST, Outcome, Placement, Suite, Target, UNFORCED};
 
 pub fn register(suite: &mut Suite) {
     tests!(
@@ -20,6 +21,7 @@ pub fn register(suite: &mut Suite) {
         [cut_sequences, sums_outside_the_range_of_f16, strided_and_broadcast_rows, empty_calls]
     );
     tests!(suite, PLANNED, [planned_calls, more_tokens_than_planned_for]);
+    tests!(suite, HOST, [sequences_without_tokens_are_not_visited]);
 }
 
 /// Tokens are staged in eights, and chunks have 16, 32 or 64. Hopper's ring comes round after 256.
@@ -119,6 +121,18 @@ fn empty_calls(target: &Target) -> Outcome {
             check(target, &Case { states, ..case.clone() });
             check(target, &Case { states, ..case.clone() }.split(2));
         }
+    }
+    Ok(())
+}
+
+/// Visiting them would take seconds a call, so that this test would not end.
+fn sequences_without_tokens_are_not_visited(target: &Target) -> Outcome {
+    let layout = Layout::packed(Format::F16, [MAX_ROWS, 0, 1, 64]);
+    let (rows, rates) = (Tensor::placeholder(layout), [0.1f32]);
+    for _ in 0..10_000 {
+        let out = TensorMut::new(MemoryMut::none(), layout);
+        let call = Lightning::new(rows, rows, rows, &rates[..]);
+        target.note("an empty call", call.run(&target.stream, out, MemoryMut::none()));
     }
     Ok(())
 }
