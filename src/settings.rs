@@ -133,6 +133,17 @@ impl Settings {
         }
     }
 
+    /// Refuses a forced path that belongs to the other kind of device, which the message calls `place`.
+    pub(crate) fn check_path(&self, is_on_cpu: bool, place: impl fmt::Display) -> Result<()> {
+        let Some(path) = self.path else { return Ok(()) };
+        ensure!(
+            (path == Path::Cpu) == is_on_cpu,
+            Unsupported,
+            "settings: the {path} path is forced, but cannot run on {place}"
+        );
+        Ok(())
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         if let Some(splits) = self.splits {
             ensure!(

@@ -5,7 +5,7 @@ use super::{KvCache, store::Store};
 use crate::error::{Result, ensure, error};
 use crate::limits::{MAX_CACHE_HEADS, MAX_EXTENT};
 use crate::ops::CacheLength;
-use crate::{Buffer, Device, Encoder, Format, Layout, Path, Settings, Stream, Tensor};
+use crate::{Buffer, Device, Encoder, Format, Layout, Settings, Stream, Tensor};
 
 /// The shape and formats of a [`KvCache`], and how its layer attends. Only the capacity has no default.
 #[derive(Clone, Debug)]
@@ -135,12 +135,11 @@ impl KvCacheBuilder {
             causal,
             window,
             sinks: self.sinks.as_ref().map(|sinks| Buffer::from_slice(stream, sinks)).transpose()?,
-            settings: self.settings.map_or_else(|| Settings::from_env().cloned(), Ok)?,
+            settings: Settings::given_or_from_env(self.settings.as_ref())?.clone(),
         };
         // Attention refuses what it could not serve later.
         let [q, out] = self.dims.map(|dim| Layout::packed(Format::F32, [1, 1, heads, dim]));
         options.call(Tensor::placeholder(q), sides).check(Tensor::placeholder(out))?;
-        options.settings.check()?;
         if let Some(count) = self.sinks.as_ref().map(Vec::len) {
             ensure!(
                 count > 0 && count.is_multiple_of(heads),
@@ -149,14 +148,7 @@ impl KvCacheBuilder {
             );
         }
         // Attention would notice this only once a token had been compressed.
-        if let Some(path) = options.settings.path {
-            let device = stream.device();
-            ensure!(
-                (path == Path::Cpu) == (device == Device::Cpu),
-                Unsupported,
-                "settings: the {path} path is forced, but cannot run on {device}"
-            );
-        }
+        options.settings.check_path(stream.device() == Device::Cpu, stream.device())?;
         Ok(KvCache {
             stream: stream.clone(),
             capacity,

@@ -23,17 +23,17 @@ const FORMAT_FIELDS: [&str; 2] = ["key_format", "value_format"];
 const MOST_HEADER_BYTES: u64 = 1 << 16;
 
 /// One tensor of a file, and the rows of the store that it holds.
-struct Section<Buffer> {
+struct Section<RowsRef> {
     name: &'static str,
     dtype: Dtype,
     shape: Vec<usize>,
-    rows: Buffer,
+    rows: RowsRef,
     /// In bytes.
     pieces: Vec<Range<usize>>,
 }
 
-impl<Buffer: std::borrow::Borrow<Rows>> Section<Buffer> {
-    fn new(rows: Buffer, dtype: Dtype, tokens: impl IntoIterator<Item = Range<usize>>) -> Self {
+impl<RowsRef: std::borrow::Borrow<Rows>> Section<RowsRef> {
+    fn new(rows: RowsRef, dtype: Dtype, tokens: impl IntoIterator<Item = Range<usize>>) -> Self {
         let stored = rows.borrow();
         let tokens: Vec<_> = tokens.into_iter().collect();
         let width = stored.layout.row_bytes() / (dtype.bitsize() / 8);
@@ -49,10 +49,10 @@ impl<Buffer: std::borrow::Borrow<Rows>> Section<Buffer> {
 }
 
 /// In the order of the checksum.
-fn sections<Buffer: std::borrow::Borrow<Rows>>(
-    (exact, compressed, means): ([Buffer; 2], [Buffer; 2], Option<Buffer>),
+fn sections<RowsRef: std::borrow::Borrow<Rows>>(
+    (exact, compressed, means): ([RowsRef; 2], [RowsRef; 2], Option<RowsRef>),
     length: CacheLength,
-) -> Vec<Section<Buffer>> {
+) -> Vec<Section<RowsRef>> {
     let count = length.compressed().len();
     let exact_tokens = || length.exact().into_iter().flat_map(|positions| exact_rows(&positions));
     (exact.into_iter().map(|rows| Section::new(rows, Dtype::F16, exact_tokens())))

@@ -211,10 +211,8 @@ impl tfa_attention_params {
     /// # Safety
     /// If the result is run, the inputs are valid until the stream has passed it.
     unsafe fn operator<'a>(&'a self, attached: &'a Attached) -> Outcome<Attention<'a>> {
+        sized::check_flags(self.flags, FLAGS)?;
         let has = |flag: u32| self.flags & flag != 0;
-        if has(!FLAGS) {
-            return Err(invalid!("flags: the bits {:#x} are unknown", self.flags & !FLAGS));
-        }
         // SAFETY: the caller's promise.
         let (q, k, v, mask, sinks) = unsafe {
             let (q, k, v) = (self.q.input("q")?, self.k.input("k")?, self.v.input("v")?);

@@ -7,7 +7,7 @@ use std::{path::Path, ptr, slice};
 use super::attention::tfa_settings;
 use super::device::borrow_stream;
 use super::encoder::encoder;
-use super::failure::{Outcome, invalid, status_of};
+use super::failure::{Outcome, invalid, null_pointer, status_of};
 use super::shift::rope;
 use super::sized::{self, SizedStruct};
 use super::tensor::{TFA_FORMAT_NONE, format, optional_size, size, tfa_memory, tfa_tensor};
@@ -147,31 +147,28 @@ impl tfa_cache_params {
     }
 }
 
-fn null(name: &str) -> super::failure::Failure {
-    invalid!("{name}: the pointer is null")
-}
-
 /// Runs the body of an entry point on a cache.
 ///
 /// # Safety
 /// `cache` is null or a live handle that no other thread uses.
 unsafe fn with_cache(cache: *mut tfa_cache, body: impl FnOnce(&mut KvCache) -> Outcome<()>) -> i32 {
     // SAFETY: the caller's promise.
-    status_of(|| body(&mut unsafe { cache.as_mut() }.ok_or_else(|| null("cache"))?.0))
+    status_of(|| body(&mut unsafe { cache.as_mut() }.ok_or_else(|| null_pointer("cache"))?.0))
 }
 
 /// # Safety
 /// `tensor` is null or points at its struct.
 unsafe fn given<'a>(name: &str, tensor: *const tfa_tensor) -> Outcome<&'a tfa_tensor> {
     // SAFETY: the caller's promise.
-    unsafe { tensor.as_ref() }.ok_or_else(|| null(name))
+    unsafe { tensor.as_ref() }.ok_or_else(|| null_pointer(name))
 }
 
 /// # Safety
 /// `path` is null or a C string.
 unsafe fn file_path<'a>(path: *const c_char) -> Outcome<&'a Path> {
     // SAFETY: the caller's promise.
-    let text = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }).ok_or_else(|| null("path"))?;
+    let text =
+        (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }).ok_or_else(|| null_pointer("path"))?;
     Ok(OsStr::from_bytes(text.to_bytes()).as_ref())
 }
 
@@ -183,7 +180,7 @@ pub unsafe extern "C" fn tfa_cache_create(
 ) -> i32 {
     // SAFETY: the caller vouches for its pointers and its stream.
     status_of(|| unsafe {
-        let cache = cache.as_mut().ok_or_else(|| null("cache"))?;
+        let cache = cache.as_mut().ok_or_else(|| null_pointer("cache"))?;
         *cache = ptr::null_mut();
         let params = sized::read("params", params)?;
         let built = params.builder()?.build(&borrow_stream(params.device, params.stream, &[])?)?;
@@ -293,7 +290,7 @@ pub unsafe extern "C" fn tfa_cache_get_status_word(cache: *mut tfa_cache, bits: 
     // SAFETY: the caller vouches for its pointers.
     unsafe {
         with_cache(cache, |cache| {
-            *bits.as_mut().ok_or_else(|| null("bits"))? = cache.status()?;
+            *bits.as_mut().ok_or_else(|| null_pointer("bits"))? = cache.status()?;
             Ok(())
         })
     }

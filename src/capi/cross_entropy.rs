@@ -121,10 +121,8 @@ impl tfa_cross_entropy_params {
     /// If the result is run, the inputs are valid until the stream has passed it.
     unsafe fn operator(&self) -> Outcome<CrossEntropy<'_>> {
         sized::check_reserved(self.reserved)?;
+        sized::check_flags(self.flags, LOSS_FLAGS)?;
         let has = |flag: u32| self.flags & flag != 0;
-        if has(!LOSS_FLAGS) {
-            return Err(invalid!("flags: the bits {:#x} are unknown", self.flags & !LOSS_FLAGS));
-        }
         let reduction = match self.reduction {
             TFA_REDUCTION_MEAN => Reduction::Mean,
             TFA_REDUCTION_SUM => Reduction::Sum,

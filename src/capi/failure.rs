@@ -42,6 +42,10 @@ macro_rules! invalid {
 
 pub(super) use invalid;
 
+pub(super) fn null_pointer(name: &str) -> Failure {
+    invalid!("{name}: the pointer is null")
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match error.kind() {

@@ -87,9 +87,7 @@ impl tfa_lightning_params {
     /// If the result is run, its memory is valid until the stream has passed it.
     unsafe fn operator<'a>(&'a self, settings: &'a Settings) -> Outcome<Lightning<'a>> {
         sized::check_reserved(self.reserved)?;
-        if self.flags & !TFA_HAS_SCALE != 0 {
-            return Err(invalid!("flags: the bits {:#x} are unknown", self.flags & !TFA_HAS_SCALE));
-        }
+        sized::check_flags(self.flags, TFA_HAS_SCALE)?;
         // SAFETY: the caller's promise.
         unsafe {
             let (q, k, v) = (self.q.input("q")?, self.k.input("k")?, self.v.input("v")?);

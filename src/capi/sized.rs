@@ -2,7 +2,7 @@
 
 use std::{mem, ptr, slice};
 
-use super::failure::{Failure, Outcome, TFA_UNSUPPORTED, invalid};
+use super::failure::{Failure, Outcome, TFA_UNSUPPORTED, invalid, null_pointer};
 
 /// Far above any real struct, so that an uninitialised `struct_size` is refused and not followed.
 const MOST_BYTES: usize = 4096;
@@ -48,6 +48,12 @@ pub(super) fn check_reserved(reserved: u32) -> Outcome<()> {
     if reserved == 0 { Ok(()) } else { Err(invalid!("reserved: it must be zero, not {reserved}")) }
 }
 
+/// The same holds for the bits of `flags` that are not `known`.
+pub(super) fn check_flags(flags: u32, known: u32) -> Outcome<()> {
+    let unknown = flags & !known;
+    if unknown == 0 { Ok(()) } else { Err(invalid!("flags: the bits {unknown:#x} are unknown")) }
+}
+
 /// Fills the caller's struct but for its `struct_size`. Fields that this version lacks become zero.
 ///
 /// # Safety
@@ -65,7 +71,7 @@ pub(super) unsafe fn write<T: SizedStruct>(name: &str, pointer: *mut T, value: T
 
 unsafe fn stated_size<T: SizedStruct>(name: &str, pointer: *const T) -> Outcome<usize> {
     if pointer.is_null() {
-        return Err(invalid!("{name}: the pointer is null"));
+        return Err(null_pointer(name));
     }
     // SAFETY: every version of the struct starts with its size.
     let size = unsafe { pointer.cast::<usize>().read_unaligned() };

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use super::failure::{Outcome, attempt, invalid};
+use super::failure::{Outcome, attempt, invalid, null_pointer};
 use crate::{Format, Layout, Memory, MemoryMut, Tensor, TensorMut};
 
 /// Format: marks an optional tensor as absent.
@@ -174,7 +174,7 @@ pub extern "C" fn tfa_block_values(format: i32) -> i64 {
 pub unsafe extern "C" fn tfa_format_from_name(name: *const c_char) -> i32 {
     attempt(|| {
         if name.is_null() {
-            return Err(invalid!("name: the pointer is null"));
+            return Err(null_pointer("name"));
         }
         // SAFETY: the caller gives a C string.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();

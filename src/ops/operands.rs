@@ -82,6 +82,13 @@ impl View {
         Self::word_rows(name, memory, 1, count)
     }
 
+    /// The scratch memory of a call whose plan needs this many bytes.
+    pub fn workspace(memory: Memory<'_>, bytes: usize) -> Result<Self> {
+        let view = Self::words("workspace", memory, bytes / 4)?;
+        view.require_alignment(16)?;
+        Ok(view)
+    }
+
     /// The word in which a call sets status bits, if it has one.
     pub fn status(status: &Option<MemoryMut<'_>>) -> Result<Option<Self>> {
         status.as_ref().map(|status| Self::words("status", status.as_memory(), 1)).transpose()

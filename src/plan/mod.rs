@@ -29,7 +29,7 @@ pub(crate) use workspace::ALIGNMENT as WORKSPACE_ALIGNMENT;
 
 use std::{collections::BTreeSet, fmt, io::Write, sync::Mutex};
 
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::ops::CheckedAttention;
 use crate::{Path, Settings};
 use workspace::Room;
@@ -93,12 +93,7 @@ impl Plan {
         let forces_splits = settings.splits.is_some();
         match target {
             Target::Cpu { threads } => {
-                let path = settings.path.unwrap_or(Path::Cpu);
-                ensure!(
-                    path == Path::Cpu,
-                    Unsupported,
-                    "settings: the {path} path is forced, but cannot run on the CPU"
-                );
+                settings.check_path(true, "the CPU")?;
                 let allowance = cpu::allowance(problem, threads);
                 let room = Room::new(problem, &allowance, settings);
                 let fitting = room.partial_rows(allowance.row_bytes).checked_div(problem.q.layout.rows());

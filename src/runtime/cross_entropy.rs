@@ -23,8 +23,7 @@ impl CrossEntropy<'_> {
     ) -> Result<()> {
         let problem = self.check(&outputs)?;
         let plan = plan(&problem, stream.device())?;
-        let workspace = View::words("workspace", workspace.into().into(), plan.workspace_bytes() / 4)?;
-        workspace.require_alignment(16)?;
+        let workspace = View::workspace(workspace.into().into(), plan.workspace_bytes())?;
         let CheckedCrossEntropy {
             bias,
             class_weights,

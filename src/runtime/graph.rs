@@ -14,8 +14,8 @@ impl Graph {
     /// Records the operators that `record` runs on `stream`. They do not run until [`launch`](Self::launch).
     ///
     /// # Safety
-    /// `record` may only run operators and the calls of a [`KvCache`](crate::KvCache), and no other thread may use `stream` meanwhile. The memory
-    /// and the caches that they were given must outlive every launch.
+    /// `record` may only run operators and the calls of a [`KvCache`](crate::KvCache), and no other thread
+    /// may use `stream` meanwhile. The memory and the caches that they were given must outlive every launch.
     pub unsafe fn capture(stream: &Stream, record: impl FnOnce() -> Result<()>) -> Result<Self> {
         let Device::Cuda(ordinal) = stream.device() else {
             return Err(error!(Unsupported, "stream: only work on a GPU can be captured in a graph"));

@@ -22,8 +22,7 @@ impl Lightning<'_> {
     ) -> Result<()> {
         let (problem, settings) = (self.check(out.as_tensor())?, self.checked_settings()?);
         let plan = LightningPlan::new(&problem, stream.device().target()?, settings)?;
-        let workspace = View::words("workspace", workspace.into().into(), plan.workspace_bytes() / 4)?;
-        workspace.require_alignment(16)?;
+        let workspace = View::workspace(workspace.into().into(), plan.workspace_bytes())?;
         stream.admit(&Operands {
             inputs: &[
                 Some(&problem.q),

@@ -25,8 +25,7 @@ impl Attention<'_> {
     ) -> Result<()> {
         let (problem, settings) = (self.check_outputs(&out.into())?, self.checked_settings()?);
         let plan = Plan::new(&problem, stream.device().target()?, settings)?;
-        let workspace = View::words("workspace", workspace.into().into(), plan.workspace_bytes() / 4)?;
-        workspace.require_alignment(16)?;
+        let workspace = View::workspace(workspace.into().into(), plan.workspace_bytes())?;
         let (mask, sinks) = (problem.mask.as_ref(), problem.sinks.as_ref());
         let sequences = problem.sequences.as_ref();
         stream.admit(&Operands {

@@ -109,15 +109,8 @@ impl LightningPlan {
         let is_at_limit = problem.sequences * problem.heads() == MAX_ROWS;
         let recurrent_rows = if problem.most_tokens <= 2 && !is_at_limit { 16 } else { 32 };
         let plain = |path| Self { path, chunked: None, recurrent_rows, splits: 1, workspace_bytes: 0 };
-        if let Some(path) = settings.path {
-            let is_on_cpu = matches!(target, Target::Cpu { .. });
-            let place = if is_on_cpu { "the CPU" } else { "a GPU" };
-            ensure!(
-                (path == Path::Cpu) == is_on_cpu,
-                Unsupported,
-                "settings: the {path} path is forced, but cannot run on {place}"
-            );
-        }
+        let is_on_cpu = matches!(target, Target::Cpu { .. });
+        settings.check_path(is_on_cpu, if is_on_cpu { "the CPU" } else { "a GPU" })?;
         let Target::Gpu(gpu) = target else { return Ok(plain(Path::Cpu)) };
         let rows = [&problem.q, &problem.k, &problem.v, &problem.out];
         for view in rows.into_iter().chain(&problem.initial_state).chain(&problem.final_state) {
