@@ -8,10 +8,9 @@ use super::write::{code_search, has_aligned_runs};
 use super::{ffi, queue::CudaQueue};
 use crate::backend::{CacheQueue, Queue};
 use crate::ops::{CacheAppend, CacheAttention, CacheLength, CacheSide, CheckedAttention, View};
+use crate::plan::ExactPlan;
 use crate::spec::cache::{FIRST_TOKENS, RING_TOKENS, RUN_TOKENS};
-use crate::spec::kernels::{
-    CACHE_COLUMNS, CACHE_WARPS, CHUNK_ROWS, CHUNK_VALUE_BYTES, CHUNK_WEIGHT_BYTES, COMPRESS_BYTES,
-};
+use crate::spec::kernels::{CACHE_WARPS, COMPRESS_BYTES};
 use crate::spec::turbo::BLOCK;
 use crate::{Plan, Result};
 
@@ -103,34 +102,25 @@ impl CacheQueue for CudaQueue {
 
     unsafe fn attend_cache(&self, call: &CacheAttention, plan: &Plan, workspace: usize) -> Result<()> {
         let CheckedAttention { run_scores, joined, .. } = call.compressed;
-        let (exact, columns) = (&call.exact, call.exact.columns());
-        let attention = call_params(&CheckedAttention { run_scores, joined, ..*exact });
+        let attention = call_params(&CheckedAttention { run_scores, joined, ..call.exact });
         let splits = attention.joined_entries as usize;
-        // Two f16 for each value. The padding puts neighbouring rows in different banks.
-        let key_runs = exact.q.layout.dim().div_ceil(BLOCK);
-        let (query_pitch, queries) = (4 * BLOCK * key_runs + 64, size_of::<f32>() * CACHE_COLUMNS * key_runs);
-        let peaks = queries + columns.min(CACHE_COLUMNS) * query_pitch;
-        let weights = peaks + size_of::<f32>() * CACHE_COLUMNS * CACHE_WARPS;
-        let values = weights + CHUNK_WEIGHT_BYTES;
+        let means = call.means.map_or(0, |means| means.layout.tokens());
+        let exact = ExactPlan::new(&call.exact, splits, means, self.gpu);
         let params = ffi::CacheAttendParams {
             attention,
             means: optional_tensor(call.means.as_ref()),
             length: pointer(call.length.address()),
             exact_splits: divisor(splits),
-            query_pitch: query_pitch as i32,
-            key_runs: divisor(key_runs),
-            queries: queries as i32,
-            peaks: peaks as i32,
-            weights: weights as i32,
-            values: values as i32,
+            query_pitch: exact.query_pitch as i32,
+            key_runs: divisor(exact.key_runs),
+            queries: exact.queries as i32,
+            peaks: exact.peaks as i32,
+            weights: exact.weights as i32,
+            values: exact.values as i32,
         };
-        // Each block stages its queries, so the means are shared out only as far as that fills the GPU.
-        let blocks = columns.div_ceil(CACHE_COLUMNS) * exact.k.layout.heads();
-        let chunks = call.means.map_or(0, |means| means.layout.tokens().div_ceil(CHUNK_ROWS));
-        let shares = splits * exact.value_runs() + chunks.min(self.gpu.multiprocessors.div_ceil(blocks));
         // SAFETY: these are the kernel's parameters, and the caller vouches for the addresses and the plan.
         unsafe {
-            self.launch(&BEGIN_ATTENTION, [blocks, shares], values + CHUNK_VALUE_BYTES, &params)?;
+            self.launch(&BEGIN_ATTENTION, exact.blocks, exact.shared_bytes, &params)?;
             self.attend(&call.compressed, plan, workspace)
         }
     }

@@ -1,6 +1,7 @@
 //! Chooses the path, the splits and the workspace. It is a pure function of the checked problem, the
 //! device's facts and the settings, so it is tested without a GPU.
 
+mod cache;
 mod cpu;
 mod cross_entropy;
 mod cut;
@@ -17,6 +18,7 @@ mod vec;
 mod wide;
 mod workspace;
 
+pub(crate) use cache::ExactPlan;
 pub use cross_entropy::LossPlan;
 pub(crate) use cross_entropy::{
     LIBRARY_ALIGNMENT, Product, RowScale, RowsAt, Shared, Step, TOKEN_BYTES, TOTALS_BYTES,
