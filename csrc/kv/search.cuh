@@ -7,33 +7,57 @@
 
 namespace turbo_fattn {
 
-// Finds the number of thresholds that are at most a value, by bisection.
+// Finds the number of thresholds that are at most a value.
+//
+// Their range is cut into a cell for each lane, too narrow for two of them. A larger value never has a lower
+// cell, however that rounds, so one comparison settles the count exactly.
 template <Format kFormat>
 class NearestCode {
  public:
-  DEVICE NearestCode()
-      : before_two_more_([](auto spec, int code) { return spec.threshold(code / 4 * 4 + 1); }),
-        before_one_more_([](auto spec, int code) { return spec.threshold(code / 2 * 2); }) {}
+  DEVICE NearestCode() {
+    uint32_t occupied = 0;
+    UNROLL for (int i = 0; i < kThresholds; ++i) occupied |= 1u << cell_at(place_of(Spec::threshold(i))) % 32;
+    const int below = __popc(occupied & ((1u << lane_index()) - 1));
+    lowest_code_ = __uint_as_float(__float_as_uint(kCounter) + below);
+    next_threshold_ =
+        LaneTable<kFormat>([](auto spec, int code) { return spec.threshold(code % kThresholds); })[below];
+  }
 
-  // The code is the low half of the result. It is counted in the mantissa of 2^23, because the float pipe is
-  // twice as wide as the integer one.
-  DEVICE uint32_t operator()(float value) const { return bisect(value, one_if_at_least(value, 0)); }
+  // The code is the low half of the result.
+  DEVICE uint32_t operator()(float value) const { return count_from<0>(value); }
 
-  DEVICE uint32_t of_magnitude(float magnitude) const { return bisect(magnitude, 1); }
+  DEVICE uint32_t of_magnitude(float magnitude) const { return count_from<kThresholds / 2 + 1>(magnitude); }
 
  private:
-  static constexpr int kHalf = 1 << (FormatSpec<kFormat>::kBits - 1);
+  using Spec = FormatSpec<kFormat>;
+  static constexpr int kThresholds = (1 << Spec::kBits) - 1;
+  // Comparing with this many takes no longer than a look-up.
+  static constexpr int kFewThresholds = 3;
+  // Counts go in its mantissa, because the float pipe is twice as wide as the integer one.
+  static constexpr float kCounter = 0x1p23f;
 
-  DEVICE uint32_t bisect(float value, float positive) const {
-    const float middle = FormatSpec<kFormat>::threshold(3 * kHalf / 2 - 1);
-    float code = fmaf(positive, kHalf, 0x1p23f);
-    code = fmaf(one_if_at_least(value, fmaf(positive, 2 * middle, -middle)), kHalf / 2, code);
-    if (kHalf > 4) code = fmaf(one_if_at_least(value, before_two_more_[__float_as_uint(code)]), 2, code);
-    if (kHalf > 2) code += one_if_at_least(value, before_one_more_[__float_as_uint(code)]);
+  // From 0 at the first threshold to 1 at the last.
+  static DEVICE float place_of(float value) {
+    return fmaf(value, 0.5f / Spec::threshold(kThresholds - 1), 0.5f);
+  }
+  static DEVICE uint32_t cell_at(float place) { return __float_as_uint(fmaf(place, 31, kCounter)); }
+
+  // The value is known to pass the thresholds before kFirst.
+  template <int kFirst>
+  DEVICE uint32_t count_from(float value) const {
+    float code = kCounter + kFirst;
+    if constexpr (kThresholds - kFirst <= kFewThresholds) {
+      UNROLL for (int i = kFirst; i < kThresholds; ++i) code += one_if_at_least(value, Spec::threshold(i));
+    } else {
+      const uint32_t cell = cell_at(__saturatef(place_of(value)));
+      code = __shfl_sync(kAllLanes, lowest_code_, cell) +
+             one_if_at_least(value, __shfl_sync(kAllLanes, next_threshold_, cell));
+    }
     return __float_as_uint(code);
   }
 
-  const LaneTable<kFormat> before_two_more_, before_one_more_;
+  // For this lane's cell.
+  float lowest_code_, next_threshold_;
 };
 
 // Sums over a block and a candidate for it: of their products, and of the candidate's squares.
