@@ -36,7 +36,7 @@ use crate::{LightningPlan, LossPlan, Plan};
 use simd::with_best_simd;
 pub(crate) use threads::threads;
 
-/// Runs each call to its end on rayon's threads.
+/// Runs each call to its end, on the calling thread and rayon's.
 pub(crate) struct CpuQueue;
 
 fn allocation(bytes: usize) -> Result<Layout> {

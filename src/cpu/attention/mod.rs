@@ -106,7 +106,7 @@ impl Schedule {
         share.min(keys / LEAST_SPLIT_KEYS).clamp(1, self.most_splits)
     }
 
-    /// Idle threads steal its tasks, whichever thread began the sequence.
+    /// Idle threads share its tasks, whichever thread began the sequence.
     ///
     /// # Safety
     /// The operands must be admitted, the sequence must have no fault, and no other thread may run it.
