@@ -9,38 +9,38 @@ namespace turbo_fattn {
 
 // Finds the number of thresholds that are at most a value.
 //
-// Their range is cut into a cell for each lane, too narrow for two of them. A larger value never has a lower
-// cell, however that rounds, so one comparison settles the count exactly.
+// The line is cut into a cell for each of them, all but the outer two of one width. A larger value never has
+// a lower cell, however that rounds, so comparing with the threshold of its cell settles the count exactly.
 template <Format kFormat>
 class NearestCode {
  public:
-  DEVICE NearestCode() {
-    uint32_t occupied = 0;
-    UNROLL for (int i = 0; i < kThresholds; ++i) occupied |= 1u << cell_at(place_of(Spec::threshold(i))) % 32;
-    const int below = __popc(occupied & ((1u << lane_index()) - 1));
-    lowest_code_ = __uint_as_float(__float_as_uint(kCounter) + below);
-    next_threshold_ =
-        LaneTable<kFormat>([](auto spec, int code) { return spec.threshold(code % kThresholds); })[below];
-  }
+  DEVICE NearestCode()
+      : thresholds_([](auto spec, int cell) { return spec.threshold(cell % kThresholds); }) {}
 
   // The code is the low half of the result.
   DEVICE uint32_t operator()(float value) const { return count_from<0>(value); }
 
-  DEVICE uint32_t of_magnitude(float magnitude) const { return count_from<kThresholds / 2 + 1>(magnitude); }
+  DEVICE uint32_t of_magnitude(float magnitude) const { return count_from<kMiddle + 1>(magnitude); }
 
  private:
   using Spec = FormatSpec<kFormat>;
-  static constexpr int kThresholds = (1 << Spec::kBits) - 1;
+  static constexpr int kThresholds = (1 << Spec::kBits) - 1, kMiddle = kThresholds / 2;
   // Comparing with this many takes no longer than a look-up.
   static constexpr int kFewThresholds = 3;
   // Counts go in its mantissa, because the float pipe is twice as wide as the integer one.
   static constexpr float kCounter = 0x1p23f;
 
-  // From 0 at the first threshold to 1 at the last.
-  static DEVICE float place_of(float value) {
-    return fmaf(value, 0.5f / Spec::threshold(kThresholds - 1), 0.5f);
+  // From 0 in the middle of the first cell to 1 in that of the last. The last threshold but one is central.
+  static constexpr DEVICE float place_of(float value) {
+    return value * ((kMiddle - 1) / (2 * kMiddle * Spec::threshold(kThresholds - 2))) + 0.5f;
   }
-  static DEVICE uint32_t cell_at(float place) { return __float_as_uint(fmaf(place, 31, kCounter)); }
+  static constexpr DEVICE bool cells_hold_their_thresholds() {
+    for (int i = 0; i < kThresholds; ++i) {
+      const float offset = place_of(Spec::threshold(i)) * 2 * kMiddle - i;
+      if ((i > 0 && offset < -0.49f) || (i < kThresholds - 1 && offset > 0.49f)) return false;
+    }
+    return true;
+  }
 
   // The value is known to pass the thresholds before kFirst.
   template <int kFirst>
@@ -49,15 +49,14 @@ class NearestCode {
     if constexpr (kThresholds - kFirst <= kFewThresholds) {
       UNROLL for (int i = kFirst; i < kThresholds; ++i) code += one_if_at_least(value, Spec::threshold(i));
     } else {
-      const uint32_t cell = cell_at(__saturatef(place_of(value)));
-      code = __shfl_sync(kAllLanes, lowest_code_, cell) +
-             one_if_at_least(value, __shfl_sync(kAllLanes, next_threshold_, cell));
+      static_assert(cells_hold_their_thresholds());
+      code = fmaf(__saturatef(place_of(value)), 2 * kMiddle, kCounter);
+      code += one_if_at_least(value, thresholds_[__float_as_uint(code)]);
     }
     return __float_as_uint(code);
   }
 
-  // For this lane's cell.
-  float lowest_code_, next_threshold_;
+  const LaneTable<kFormat> thresholds_;
 };
 
 // Sums over a block and a candidate for it: of their products, and of the candidate's squares.

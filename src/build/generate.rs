@@ -214,8 +214,9 @@ fn write_codebook(text: &mut String, codebook: &Codebook) -> Result<()> {
 fn table_function(storage: &str, element: &str, name: &str, values: &[impl Debug]) -> String {
     let suffix = if element == "float" { "f" } else { "" };
     let list: String = values.iter().map(|value| format!("{value:?}{suffix}, ")).collect();
+    let specifier = if storage == "constexpr" { "constexpr " } else { "" };
     format!(
-        "__device__ {element} {name}(int index) {{ {storage} {element} all[] = {{{list}}}; return all[index]; }}"
+        "{specifier}__device__ {element} {name}(int index) {{ {storage} {element} all[] = {{{list}}}; return all[index]; }}"
     )
 }
 
