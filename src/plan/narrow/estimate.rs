@@ -1,6 +1,6 @@
 //! Estimates the time of the narrow kernel in one layout, well enough to rank layouts.
 //!
-//! The constants are a least-squares fit to `sweep --layouts` on an H100, over random shapes.
+//! The constants are fitted to `sweep --layouts` on Hopper cards.
 
 use super::{Request, block_columns, tile_columns};
 use crate::MmaLayout;
@@ -19,6 +19,8 @@ struct Costs {
     /// Issuing a team's copies, and what each side that needs one for every token adds to a round.
     copies: f32,
     token_copies: f32,
+    /// What that side adds besides if its copies skip other heads.
+    gaps: f32,
     /// What such a copy costs beyond its length, in bytes.
     token_copy_bytes: f32,
     /// A byte, for each block that is fetching.
@@ -34,9 +36,10 @@ struct Costs {
 const BULK: Costs = Costs {
     decoding: 0.022,
     loading: 0.0,
-    idle_warps: 15.0,
+    idle_warps: 11.0,
     copies: 0.13,
-    token_copies: 0.19,
+    token_copies: 0.1,
+    gaps: 0.09,
     token_copy_bytes: 150.0,
     fetching: 0.2e-6,
     start: 3.0,
@@ -51,6 +54,7 @@ const PORTABLE: Costs = Costs {
     idle_warps: 12.0,
     copies: 0.047,
     token_copies: 0.0,
+    gaps: 0.0,
     token_copy_bytes: 68.0,
     fetching: 0.25e-6,
     start: 2.0,
@@ -107,6 +111,7 @@ impl Estimate {
             token_sides += f32::from(side.unit == CopyUnit::Token);
         }
         bytes += token_sides * TILE_KEYS as f32 * costs.token_copy_bytes;
+        let token_side = costs.token_copies + if heads < problem.k.layout.heads() { costs.gaps } else { 0.0 };
         let warp_work = decoded * costs.decoding + column_tiles as f32 * COLUMN_TILE + costs.loading;
         let tile_runs = heads * tile_columns(request, layout) * value_runs;
         let tile_end =
@@ -120,7 +125,7 @@ impl Estimate {
             rounds: request.tiles(request.keys(), TILE_KEYS).div_ceil(teams).max(1),
             runs: request.sequences() * columns * problem.k.layout.heads() * value_runs,
             overhead: costs.start + staged_runs as f32 * costs.staging + column_tiles as f32 * tile_end,
-            arithmetic: warp_work * (warps as f32 + costs.idle_warps) + token_sides * costs.token_copies,
+            arithmetic: warp_work * (warps as f32 + costs.idle_warps) + token_sides * token_side,
             copies: teams as f32 * costs.copies,
             fetching: teams as f32 * bytes * costs.fetching,
         }

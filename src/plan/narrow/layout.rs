@@ -15,6 +15,8 @@ const LONG_COPY_BYTES: usize = 512;
 const MOST_HEADS: usize = 16;
 /// Between this many and enough for long copies, nothing is gained.
 const MOST_HEADS_OF_SHORT_COPIES: usize = 4;
+/// Up to this many, a block may take them all. Bulk copies of a quantised cache are fastest without gaps.
+const MOST_HEADS_WITHOUT_GAPS: usize = 8;
 const MOST_COLUMN_GROUPS: usize = 4;
 /// More than this in flight makes the memory slower, so it is not worth more than the usual warps.
 const MOST_ROUND_BYTES: usize = 70_000;
@@ -92,9 +94,14 @@ fn layouts(
 fn head_counts(request: &Request<'_>) -> impl Iterator<Item = usize> {
     let (k, v) = (request.problem.k.layout, request.problem.v.layout);
     let for_long_copies = LONG_COPY_BYTES.div_ceil(k.row_bytes().max(v.row_bytes())).next_power_of_two();
-    let most = if heads_can_share(request.problem) { for_long_copies.min(MOST_HEADS) } else { 1 };
+    let can_share = heads_can_share(request.problem);
+    let most = if can_share { for_long_copies.min(MOST_HEADS) } else { 1 };
+    let avoids_gaps =
+        can_share && request.gpu.has_hopper_features() && !(k.format.is_plain() && v.format.is_plain());
+    let all = Some(k.heads()).filter(|&all| avoids_gaps && all > most && all <= MOST_HEADS_WITHOUT_GAPS);
     let divisor_up_to = move |most: usize| (1..=most).rfind(|&heads| k.heads().is_multiple_of(heads));
-    successors(divisor_up_to(most), move |&heads| divisor_up_to((heads - 1).min(MOST_HEADS_OF_SHORT_COPIES)))
+    let fewer = move |&heads: &usize| divisor_up_to((heads - 1).min(MOST_HEADS_OF_SHORT_COPIES));
+    all.into_iter().chain(successors(divisor_up_to(most), fewer))
 }
 
 /// Tiles that a team fetches ahead, to keep its multiprocessor's share of the memory busy. Cards before sm_90 have
