@@ -307,6 +307,15 @@ fn a_few_queries_keep_enough_warps_busy_on_consumer_cards() {
 }
 
 #[test]
+fn a_long_quantised_cache_is_copied_without_gaps() {
+    for (dim, kv_heads) in [(128, 8), (256, 3), (256, 8)] {
+        let call = Call { formats: (Q8_0, Turbo3), dims: (dim, dim), kv_heads, keys: 1 << 17, ..DECODE };
+        let pass = *call.plan(&card("H100"), &Settings::default()).passes().last().unwrap();
+        assert_eq!(pass.grid.block_heads, kv_heads, "{pass:?}");
+    }
+}
+
+#[test]
 fn only_sequences_that_may_be_long_are_listed() {
     for (keys, is_listed) in [(500, false), (32_768, true)] {
         let plan = Call { batch: 4, page: 16, keys, ..DECODE }.plan(&card("H100"), &Settings::default());
