@@ -139,9 +139,11 @@ impl KvCache {
         });
 
         let path = follow_links(path).map_err(io_error)?;
-        let unfinished = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path)).map_err(io_error)?;
-        safetensors::serialize_to_file(tensors, Some(fields), unfinished.path()).map_err(io_error)?;
-        unfinished.reopen().and_then(|file| file.sync_all()).map_err(io_error)?;
+        // The library puts a new file in a path's place without syncing it, so it gets a spare path.
+        let folder = path.parent().unwrap_or(&path);
+        let unfinished = tempfile::NamedTempFile::new_in(folder).map_err(io_error)?.into_temp_path();
+        safetensors::serialize_to_file(tensors, Some(fields), &unfinished).map_err(io_error)?;
+        File::open(&unfinished).and_then(|file| file.sync_all()).map_err(io_error)?;
         unfinished.persist(path).map(drop).map_err(|failure| io_error(failure.error))
     }
 

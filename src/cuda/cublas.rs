@@ -216,7 +216,8 @@ impl Library {
             self.set(self.set_preference, &preference, PREFERENCE_REDUCTIONS, reductions)?;
             for (attribute, matrix) in PREFERENCE_ALIGNMENTS.into_iter().zip(matrices) {
                 // No kernel needs more than 16, and so the choice and the bits do not depend on more.
-                let alignment = 1u32 << (matrix.address() | matrix.layout.strides[1] | 16).trailing_zeros();
+                let alignment =
+                    (matrix.address() | matrix.layout.strides[1] | 16).isolate_lowest_one() as u32;
                 self.set(self.set_preference, &preference, attribute, alignment)?;
             }
             Ok(preference)

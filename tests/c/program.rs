@@ -1,7 +1,24 @@
 //! Builds C and C++ programs against the library that cargo built for the running test or benchmark.
 
 use std::path::{Path, PathBuf};
-use std::{env, ffi::OsString, process::Command};
+use std::{env, ffi::OsString, process::Command, sync::LazyLock};
+
+use serde_json::Value;
+
+/// The shared library's folder. Only cargo knows it, and finds everything already built.
+static LIBRARIES: LazyLock<PathBuf> = LazyLock::new(|| {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["test", "--no-run", "--message-format=json", "--test", env!("CARGO_CRATE_NAME")]);
+    cargo.args((!cfg!(debug_assertions)).then_some("--release"));
+    cargo.args((!cfg!(feature = "cuda")).then_some("--no-default-features"));
+    let messages = output_of(cargo.current_dir(env!("CARGO_MANIFEST_DIR")));
+    let folder = messages.lines().find_map(|line| {
+        let message: Value = serde_json::from_str(line).ok()?;
+        let mut files = message["filenames"].as_array()?.iter().filter_map(Value::as_str);
+        files.find_map(|file| file.strip_suffix("/libturbo_fattn.so")).map(PathBuf::from)
+    });
+    folder.expect("cargo names the shared library")
+});
 
 #[derive(Clone, Copy, Debug)]
 pub enum Language {
@@ -13,9 +30,7 @@ pub enum Language {
 /// compiler after the source.
 pub fn build(source: &str, language: Language, extra: &[OsString]) -> Command {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    // Cargo leaves the shared library beside the test's executable.
     let executable = env::current_exe().unwrap();
-    let libraries = executable.parent().unwrap();
     let name =
         format!("{}-{language:?}-{}", source.replace('/', "-"), executable.file_name().unwrap().display());
     let program = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
@@ -29,11 +44,11 @@ pub fn build(source: &str, language: Language, extra: &[OsString]) -> Command {
     let mut compile = Command::new(words.next().unwrap_or(default));
     compile.args(words).args(dialect).args(["-O1", "-Wall", "-Wextra", "-Werror", "-pedantic"]);
     compile.arg("-I").arg(root.join("include")).arg(root.join(source)).arg("-o").arg(&program);
-    compile.arg("-L").arg(libraries).args(["-lturbo_fattn", "-lm"]).args(extra);
+    compile.arg("-L").arg(&*LIBRARIES).args(["-lturbo_fattn", "-lm"]).args(extra);
     output_of(&mut compile);
 
     let mut run = Command::new(program);
-    run.env("LD_LIBRARY_PATH", libraries);
+    run.env("LD_LIBRARY_PATH", &*LIBRARIES);
     run
 }
 

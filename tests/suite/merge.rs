@@ -143,15 +143,14 @@ fn shards_equal_the_whole(target: &Target) -> Outcome {
         let case = Case { batch: 2, queries: 6, keys: 200, sinks: turn > 0, ..small_case(target, turn) };
         let whole = BatchProblem::new(target, &Batch::without_sequences(&Case { max_bias, window, ..case }));
         let (case, mut shards) = (&whole.problem.case, Vec::new());
-        for keys in ENDS.windows(2) {
-            let first_position = Some((case.keys - case.queries) as i64 - keys[0] as i64);
-            let case = Case { keys: keys[1] - keys[0], first_position, ..case.clone() };
+        for keys @ &[start, end] in ENDS.array_windows() {
+            let first_position = Some((case.keys - case.queries) as i64 - start as i64);
+            let case = Case { keys: end - start, first_position, ..case.clone() };
             let mut shard = BatchProblem::new(target, &Batch::without_sequences(&case));
             let (part, whole) = (&mut shard.problem, &whole.problem);
-            part.sinks = whole.sinks.clone().filter(|_| keys[0] == ENDS[1]);
+            part.sinks = whole.sinks.clone().filter(|_| start == ENDS[1]);
             for (part, whole) in [(&mut part.k, &whole.k), (&mut part.v, &whole.v)] {
-                let (offset, layout) =
-                    (keys[0] * whole.layout.strides[1], whole.layout.with_tokens(case.keys));
+                let (offset, layout) = (start * whole.layout.strides[1], whole.layout.with_tokens(case.keys));
                 *part = HostTensor { offset, layout, ..whole.clone() };
             }
             shards.extend(target.check_batch_problem(format_args!(" as the shard {keys:?}"), &shard));

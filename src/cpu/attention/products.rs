@@ -22,7 +22,7 @@ pub type ValueTile<S> = [[[<S as Simd>::Pair; STRIP_PAIRS]; BLOCK / STRIP]; TILE
 #[inline(always)]
 pub fn members(mut keys: KeySet) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
-        let key = std::num::NonZero::new(keys)?.trailing_zeros() as usize;
+        let key = keys.lowest_one()? as usize;
         keys &= keys - 1;
         Some(key)
     })

@@ -311,7 +311,7 @@ impl<S: Simd> State<'_, S> {
         }
         // SAFETY: the caller vouches for it.
         let rows = unsafe { v.tile(start, wanted) };
-        for (strip, totals) in self.totals.chunks_exact_mut(DIRECT_STRIP).enumerate() {
+        for (strip, totals) in self.totals.as_chunks_mut::<DIRECT_STRIP>().0.iter_mut().enumerate() {
             add_strip::<S, 1, DIRECT_PAIRS>(
                 simd,
                 self.scores,

@@ -1,6 +1,6 @@
 //! Saving and loading.
 
-use std::os::unix::fs::{FileTypeExt, symlink};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, symlink};
 use std::{fs, path::Path, process::Command};
 
 use safetensors::tensor::TensorView;
@@ -156,6 +156,7 @@ fn a_failed_save_leaves_the_earlier_file(target: &Target) -> Outcome {
     model.cache.save(&path)?;
     target.expect(fs::read(folder.path().join("earlier"))? == VERSION_1, "the earlier file is untouched");
     target.expect(extent(&TensorFile::read(&path)?)?.1 == 300, "the new one has its place");
+    target.expect(path.metadata()?.mode() & 0o077 == 0, "only its owner can read it");
 
     fs::create_dir(folder.path().join("folder"))?;
     target.expect_error(model.cache.save(folder.path().join("folder")), ErrorKind::Io, &["folder"]);
